@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.25)
+project(pulse VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Lossless sparse weight synchronisation for RL post-training")
+
+option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(PULSE_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
+option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PULSE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(GNUInstallDirs)
+include(cmake/compiler_flags.cmake)
+include(cmake/dependencies.cmake)
+
+add_library(pulse STATIC)
+add_library(pulse::pulse ALIAS pulse)
+target_compile_features(pulse PUBLIC cxx_std_20)
+target_include_directories(pulse
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(pulse PRIVATE ${PULSE_DEPENDENCIES})
+target_compile_definitions(pulse PRIVATE HWY_WANT_AVX3_DL)
+set_source_files_properties(src/base/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS PULSE_VERSION="${PROJECT_VERSION}")
+file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
+target_sources(pulse PRIVATE ${pulse_sources})
+
+# For the project's own tests, fuzzers and benchmarks, which reach private headers.
+add_library(pulse_internal INTERFACE)
+target_include_directories(pulse_internal INTERFACE src)
+target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})
+
+add_subdirectory(cli)
+if(PULSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(PULSE_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <memory>
+
+#include "base/bytes.h"
+#include "tensor/dtype.h"
+
+// A group is a run of chunks that share code tables. Nothing here does I/O or starts a thread.
+namespace pulse::codec {
+
+constexpr size_t kChunkBytes = 256 * kKiB;
+constexpr size_t kMaxGroupChunks = 4096;
+constexpr size_t kMaxPayloadBytes = 16 * kMiB;
+
+// As stored. Under any codec a chunk may be dense; under kDense all are.
+enum class Id : uint8_t { kDense = 0, kContext = 1, kValuesZstd = 2, kValuesLz4 = 3 };
+constexpr uint8_t kIdCount = 4;
+
+// 1 to kChunkBytes bytes of one tensor, in whole elements, at any alignment.
+struct ChunkShape {
+  Dtype dtype = Dtype::kU8;
+  uint32_t bytes = 0;
+};
+
+struct ChunkCrcs {
+  uint64_t before = 0;
+  uint64_t after = 0;
+};
+
+struct ChunkScan {
+  ChunkCrcs crcs;        // `before` is 0 for a chunk with no base.
+  uint32_t changed = 0;  // Elements, or bytes of a packed dtype; all of them if there is no base.
+};
+
+class GroupEncoder {
+ public:
+  static std::unique_ptr<GroupEncoder> make(Id id);
+  virtual ~GroupEncoder() = default;
+
+  // Reads the chunk now and keeps no pointer. `before` is empty if there is no base, as it must be
+  // under kDense. If `advance` is given it is `before`'s own memory, and ends equal to `after`.
+  virtual ChunkScan add(Dtype dtype, ByteView before, ByteView after, uint8_t* advance) = 0;
+
+  // Once true, finish must come before the next add. Depends on the chunks' bytes alone.
+  [[nodiscard]] virtual bool full() const = 0;
+
+  // The payload of the chunks added, at least one. The encoder then starts a new group.
+  virtual Bytes finish() = 0;
+};
+
+enum class ChunkMode : uint8_t { kUnchanged, kSparse, kDense };
+
+// A sparse chunk's changes, in no particular order, with no lane twice. The views last until the
+// workspace that made them is used again.
+struct Changes {
+  std::span<const uint32_t> lanes;   // Indices within the chunk.
+  std::span<const uint32_t> values;  // The lanes' new bits.
+  ChunkCrcs crcs;                    // Both 0 if decoded with no base.
+};
+
+// One thread's buffers for decoding.
+class Workspace {
+ public:
+  Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
+
+  struct Buffers;
+  Buffers& buffers() { return *buffers_; }
+
+ private:
+  std::unique_ptr<Buffers> buffers_;
+};
+
+// Takes payloads from anyone: bad bytes give kCorrupt or wrong values, in bounded time and memory.
+// Chunks decode in any order, and threads may share a decoder.
+class GroupDecoder {
+ public:
+  // `payload` must outlive the decoder.
+  static std::unique_ptr<GroupDecoder> make(Id id, ByteView payload,
+                                            std::vector<ChunkShape> chunks);
+  virtual ~GroupDecoder() = default;
+
+  [[nodiscard]] virtual ChunkMode mode(size_t chunk) const = 0;
+
+  // `before` is the chunk's old bytes, whose CRC is computed for real in the same pass. The values
+  // codecs also take it empty. Under kContext a wrong base gives kCorrupt or a wrong CRC.
+  virtual Changes decode_sparse(size_t chunk, ByteView before, Workspace& workspace) const = 0;
+
+  virtual void decode_dense(size_t chunk, MutableByteView out, Workspace& workspace) const = 0;
+};
+
+// Writes `values[i]` to lane `lanes[i]` of `target`, prefetching ahead.
+void scatter(unsigned lane_bytes, std::span<const uint32_t> lanes, std::span<const uint32_t> values,
+             uint8_t* target);
+
+// The instruction set that the kernels run on, such as "AVX2". PULSE_SIMD in the environment caps
+// it.
+std::string_view simd_target();
+
+}  // namespace pulse::codec

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "base/file.h"
+#include "tensor/weights.h"
+
+namespace pulse {
+
+// A safetensors file or a checkpoint folder, open for reading.
+class Checkpoint : public Weights {
+ public:
+  struct Options {
+    // What to call a lone file in the layout; empty for its own name.
+    std::string single_file_name;
+    // If set, a folder's files are exactly these, and whatever else it holds is ignored.
+    std::optional<std::vector<std::string>> only_files;
+  };
+
+  // Reads the headers and side files. Refuses what is not a whole checkpoint, saying what it is.
+  static std::unique_ptr<Checkpoint> open(const fs::path& path, const Options& options);
+
+  [[nodiscard]] virtual bool is_single_file() const = 0;
+  // Hidden files, training state and other weight formats, by relative path; folders end in '/'.
+  [[nodiscard]] virtual const std::vector<std::string>& left_out() const = 0;
+};
+
+}  // namespace pulse

@@ -1,0 +1,7 @@
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz_*.cpp)
+foreach(source IN LISTS fuzz_sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE pulse_internal)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+endforeach()
