@@ -66,6 +66,11 @@ struct MutableTensorView {
   MutableByteView data;
 };
 
+struct Tensor {
+  TensorInfo info;
+  Bytes data;
+};
+
 // Tied tensors: a name that is not stored, to the stored name that holds its bytes.
 using Aliases = std::map<std::string, std::string>;
 

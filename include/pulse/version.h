@@ -6,4 +6,7 @@ namespace pulse {
 
 std::string_view version();
 
+// The instruction set that the kernels run on, such as "AVX2".
+std::string_view simd_target();
+
 }  // namespace pulse

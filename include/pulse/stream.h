@@ -1,0 +1,127 @@
+#pragma once
+
+#include "pulse/keys.h"
+#include "pulse/patch.h"
+
+// What the writers and readers of a stream share, and the commands that look after one.
+namespace pulse {
+
+struct StreamAccess;
+
+// Where a stream is: a folder, s3://bucket/prefix or, to read, http(s)://host/path.
+class Stream {
+ public:
+  // Makes no request. `transfers` is how many objects move at once.
+  explicit Stream(const std::string& location, unsigned transfers = 8);
+  explicit Stream(std::shared_ptr<const StreamAccess> access) : access_(std::move(access)) {}
+
+  [[nodiscard]] std::string describe() const;
+  [[nodiscard]] const StreamAccess& access() const { return *access_; }
+
+ private:
+  std::shared_ptr<const StreamAccess> access_;
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+// What garbage collection keeps restorable, besides pinned versions.
+struct Retention {
+  std::optional<uint64_t> versions = 100;  // The newest; empty keeps every version.
+  uint64_t anchors = 10;
+  bool operator==(const Retention&) const = default;
+};
+
+struct VersionInfo {
+  std::string stream_id;
+  uint64_t version = 0;
+  uint64_t step = 0;
+  int64_t time_ms = 0;  // Of the commit, on the writer's clock, since the Unix epoch.
+  std::string writer;
+  Metadata metadata;
+  std::string digest;
+  std::string sha256;  // Of all weights; empty unless the publisher asked for it.
+  std::string signer;  // The public key in hex; empty if unsigned.
+  bool full = false;   // Whether it needs no base.
+  Codec codec = Codec::kContext;
+  uint64_t bytes = 0;  // Stored for this version, without any anchor.
+  ChangeCounts counts;
+};
+
+// At most one of these. With none, the newest version.
+struct Selector {
+  std::optional<uint64_t> version;
+  std::optional<uint64_t> step;  // The newest version with this label.
+  std::optional<std::string> pin;
+};
+
+struct Trust {
+  std::vector<PublicKey> keys;  // If any, only what one of them signed is accepted.
+  std::string stream_id;        // If set, only this stream is accepted.
+};
+
+struct LogEntry {
+  VersionInfo info;
+  std::optional<uint64_t> anchor_bytes;  // If an anchor was recorded for it.
+  std::vector<std::string> pins;         // Empty on a store that cannot list.
+  bool retired = false;                  // Older than what garbage collection keeps in full.
+};
+
+// Calls `visit` for each version in order, or for the newest `last` of them.
+void read_log(const Stream& stream, const Trust& trust, std::optional<uint64_t> last,
+              const std::function<void(const LogEntry&)>& visit, const RunOptions& run = {});
+
+struct StreamCheck {
+  std::string stream_id;
+  uint64_t versions = 0;
+  uint64_t restored = 0;              // Versions rebuilt and found to have their digest.
+  uint64_t retired = 0;               // Versions that garbage collection has removed.
+  uint64_t anchors = 0;               // Full copies found good.
+  uint64_t bytes = 0;                 // Downloaded.
+  std::vector<std::string> problems;  // Empty if the stream is sound.
+};
+
+// Checks every manifest and rebuilds every version that should be restorable, in a temporary file.
+StreamCheck verify_stream(const Stream& stream, const Trust& trust = {},
+                          const RunOptions& run = {});
+
+// Whether `location` names a stream, and not a checkpoint.
+bool is_stream(const std::string& location);
+
+struct CheckpointCheck {
+  CheckpointInfo info;
+  std::optional<uint64_t> version;  // For a pulled folder.
+};
+
+// Reads a whole checkpoint. Throws kCorrupt if a pulled folder is not the version that it records.
+CheckpointCheck verify_checkpoint(const std::filesystem::path& checkpoint,
+                                  const RunOptions& run = {});
+
+struct GcOptions {
+  // Each overrides that part of the policy in the newest manifest.
+  std::optional<uint64_t> keep_versions;
+  bool keep_all_versions = false;
+  std::optional<uint64_t> keep_anchors;
+  bool dry_run = false;  // Writes nothing and verifies nothing.
+};
+
+struct GcReport {
+  Retention policy;
+  uint64_t head = 0;
+  std::vector<uint64_t> patches;  // The versions whose patch is deleted.
+  std::vector<uint64_t> anchors;  // The versions whose full copy is deleted.
+  uint64_t objects = 0;           // Those of abandoned uploads too.
+  uint64_t bytes = 0;
+  std::vector<uint64_t> damaged_anchors;  // The routes that they would replace are kept.
+};
+
+// Safe beside publishers, readers, `pin` and itself.
+GcReport collect_garbage(const Stream& stream, const GcOptions& options = {},
+                         const RunOptions& run = {});
+
+// Keeps `version` restorable until `unpin`; throws if it no longer is. A name is 1 to 128 of
+// [A-Za-z0-9._-], and does not start with a dot. Readers that trust keys accept only a signed pin.
+void pin(const Stream& stream, uint64_t version, const std::string& name,
+         const std::optional<SigningKey>& key = {}, const Cancel& cancel = {});
+void unpin(const Stream& stream, const std::string& name, const Cancel& cancel = {});
+
+}  // namespace pulse

@@ -1,0 +1,150 @@
+#pragma once
+
+#include "pulse/stream.h"
+
+namespace pulse {
+
+struct ReaderOptions {
+  Trust trust;
+  // Start again from a stream that was recreated or rolled back, where that would be
+  // kStreamReplaced.
+  bool accept_new_stream = false;
+  // A local copy of some version's weights, to start from in place of an anchor.
+  std::filesystem::path seed;
+  unsigned threads = 0;
+  Observer observer;
+};
+
+// How a reader came to a version.
+struct Arrival {
+  VersionInfo info;
+  std::optional<uint64_t> anchor;  // The full copy that it started from, if any.
+  bool from_seed = false;
+  bool repaired = false;  // What the reader held was found damaged.
+  uint64_t patches = 0;
+  uint64_t bytes = 0;  // Downloaded.
+  Seconds plan{};      // Reading manifests and indexes.
+  Seconds download{};  // Until the last object came; it overlaps `apply`.
+  Seconds apply{};
+  Seconds commit{};  // Swapping a folder in.
+  Seconds lag{};     // From the writer's commit to now, by the two machines' clocks.
+};
+
+// Keeps a folder at a version of a stream. The folder changes by one rename, and other files in it
+// are kept. One thread at a time.
+class Puller {
+ public:
+  Puller(const Stream& stream, const std::filesystem::path& folder, ReaderOptions options = {});
+  Puller(const Puller&) = delete;
+  Puller& operator=(const Puller&) = delete;
+  ~Puller();
+
+  // Brings the folder to the selected version, or throws and leaves it as it was; kNotFound if
+  // there is no such version yet. The first call checks every byte and always reports. A later one
+  // is empty if there was nothing to do, which costs about one request.
+  std::optional<Arrival> pull(const Selector& selector = {}, const Cancel& cancel = {});
+
+  // The newest version that the store has shown.
+  [[nodiscard]] std::optional<uint64_t> newest_seen() const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// A live model's weights in checkpoint layout, which a subscriber reads in place of a mirror.
+struct TargetTensor {
+  TensorInfo info;
+  ByteView data;  // If the bytes are in this process's memory, row-major.
+  // Otherwise fills `out` from byte `offset`, about 1 MiB at a time. Called from any thread.
+  std::function<void(uint64_t offset, MutableByteView out)> read;
+};
+
+struct SparseChanges {
+  std::vector<int64_t> indices;  // Flat element positions in the tensor, unsorted, none twice.
+  Bytes values;                  // The new elements.
+  Bytes previous;                // The old ones; empty if the subscriber has no base.
+};
+
+// A version that is downloaded and proved, ready to be written. It is valid until its subscriber
+// stages again or is destroyed; after that, only `arrival` and `tensors` answer.
+class Update {
+ public:
+  struct Impl;
+  explicit Update(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  // How a tensor differs from the last committed update.
+  enum class Change : uint8_t { kNone, kSparse, kWhole };
+
+  [[nodiscard]] const Arrival& arrival() const;
+  [[nodiscard]] const std::vector<TensorInfo>& tensors() const;  // Sorted by name.
+  [[nodiscard]] const Aliases& aliases() const;
+  [[nodiscard]] SideFiles side_files() const;
+
+  [[nodiscard]] Change change(size_t tensor) const;
+  // A kSparse tensor's changes within its bytes [begin, end): multiples of 256 KiB, or its end.
+  [[nodiscard]] SparseChanges changes(size_t tensor, uint64_t begin, uint64_t end) const;
+  // Whether `read` works: always, but for a subscriber with no base, only on kWhole tensors.
+  [[nodiscard]] bool readable(size_t tensor) const;
+  // New bytes. With the target as base, read each 256 KiB of a tensor before overwriting it.
+  void read(size_t tensor, uint64_t offset, MutableByteView out) const;
+  // Whether two tensors have the same new bytes, so that a target may tie them.
+  [[nodiscard]] bool same_bytes(size_t tensor, size_t other) const;
+
+  // Writes into a model in memory, which nobody may use meanwhile. The names, dtypes and shapes
+  // must be the version's, but for aliases, which may be absent or untied; else it throws before
+  // any write. With a mirror, a target that is not as the last update left it is written in full.
+  // Commits, unless `partial`, which also allows the target to lack tensors.
+  void apply_to(std::span<const MutableTensorView> target, bool partial = false);
+  // Says that the engine now holds this version. Without it the next update is whole.
+  void commit();
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+struct SubscriberOptions {
+  enum class Base : uint8_t {
+    kMirror,  // Its own copy of the weights.
+    kTarget,  // The weights given to `stage`.
+    kNone,    // Needs the values codec, and checks objects' hashes but no digest.
+  };
+
+  ReaderOptions reader;
+  Base base = Base::kMirror;
+  std::filesystem::path mirror;  // A folder that keeps the mirror across restarts; else memory.
+  std::filesystem::path spool;   // For downloads. Default: `mirror`, $TMPDIR or /var/tmp.
+  Seconds poll{0.25};
+  // The most memory for decoded changes, past which tensors are kWhole. 0: 5% of the model, and at
+  // least 128 MiB.
+  uint64_t stage_bytes = 0;
+};
+
+// Follows a stream for an engine that keeps serving while the next version is staged. One thread at
+// a time.
+class Subscriber {
+ public:
+  explicit Subscriber(const Stream& stream, SubscriberOptions options = {});
+  Subscriber(const Subscriber&) = delete;
+  Subscriber& operator=(const Subscriber&) = delete;
+  ~Subscriber();
+
+  // Waits for the selected version, or with no selector for any newer than the last committed.
+  // Empty if none came within `timeout`. Never writes to `target`, which is for Base::kTarget and
+  // must outlive the update.
+  std::optional<Update> stage(const Selector& selector = {}, std::optional<Seconds> timeout = {},
+                              std::vector<TargetTensor> target = {}, const Cancel& cancel = {});
+
+  // The version that the engine holds: empty before the first commit, and after a failed write.
+  [[nodiscard]] std::optional<uint64_t> version() const;
+  // Says that the engine lost or reloaded its weights. The next `stage` does not wait for a newer
+  // version, and what it gives does not build on the last commit.
+  void invalidate();
+
+  struct Impl;
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace pulse
