@@ -20,8 +20,8 @@ constexpr std::string_view kSingleFileName = "model.safetensors";
 
 // The part of a checkpoint's file that is not weights.
 struct FileEntry {
-  std::string path;  // Relative, with '/' between folders.
-  bool holds_tensors = false;
+  std::string path;            // Relative, with '/' between folders.
+  bool holds_tensors = false;  // Exactly if the path ends in ".safetensors".
   // A safetensors file up to its first data byte, length prefix included; or a whole side file.
   std::shared_ptr<const Bytes> content;
   Hash hash{};  // Of the content.
@@ -71,9 +71,14 @@ class Layout {
   [[nodiscard]] uint64_t total_bytes() const { return starts_.back(); }
   // The tensor that holds byte `position`, which is below total_bytes().
   [[nodiscard]] size_t tensor_at(uint64_t position) const;
+  // Throws kInvalidArgument unless the tensor has `size` bytes from `offset`.
+  void check_range(size_t tensor, uint64_t offset, uint64_t size) const;
 
  private:
   Layout() = default;
+
+  void read_headers();
+  [[nodiscard]] bool reuse_headers(const Layout& previous);
 
   std::vector<FileEntry> files_;
   std::vector<uint64_t> file_sizes_;
@@ -82,6 +87,7 @@ class Layout {
   std::vector<Placement> placements_;
   std::vector<uint64_t> starts_;
   Aliases aliases_;
+  bool has_qualified_names_ = false;
 };
 
 using LayoutPtr = std::shared_ptr<const Layout>;

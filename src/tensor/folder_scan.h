@@ -1,0 +1,22 @@
+#pragma once
+
+#include "base/file.h"
+
+namespace pulse {
+
+// A folder's contents by relative path, sorted.
+struct FolderScan {
+  std::vector<std::string> files;     // The checkpoint's.
+  std::vector<std::string> left_out;  // Folders end in '/'.
+};
+
+// Follows links. Refuses a folder that holds no safetensors, saying what it does hold.
+FolderScan scan_checkpoint_folder(const fs::path& folder);
+
+// The names in one folder, sorted.
+std::vector<std::string> names_in(const fs::path& folder);
+
+// Throws for a path that stat has just failed on, telling a dangling link from a missing file.
+[[noreturn]] void fail_unreadable(const fs::path& path);
+
+}  // namespace pulse
