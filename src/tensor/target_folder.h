@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "base/file.h"
 #include "tensor/layout.h"
 
@@ -18,13 +20,23 @@ class TargetFolder {
   // What to do with files that no record covers, but that a commit would replace or make stale.
   enum class Unrecorded { kRefuse, kReplace };
 
+  // For tests: a poorer file system, and a call after each change on disk, to die or meddle in.
+  struct Simulation {
+    bool has_exchange = true;
+    bool has_symlinks = true;
+    bool has_hard_links = true;
+    std::function<void(std::string_view step)> after_step;
+  };
+
   // Takes the lock, and finishes or undoes what a killed process left. The folder need not exist.
   static std::unique_ptr<TargetFolder> open(const fs::path& path);
+  static std::unique_ptr<TargetFolder> open(const fs::path& path, const Simulation& simulation);
 
   virtual ~TargetFolder() = default;
 
+  // Absolute, with the user's own links resolved.
   [[nodiscard]] virtual const fs::path& path() const = 0;
-  // Empty if there is none, or it is damaged.
+  // Empty if there is none, or it is damaged. Throws kUnsupported for a newer format.
   [[nodiscard]] virtual std::optional<Record> record() const = 0;
   // Whether stat shows the recorded files as they were at the last commit or adopt. Reads no data.
   [[nodiscard]] virtual bool looks_intact() const = 0;
