@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/bytes.h"
+
+// Bit strings, read from the least significant bit of the first byte.
+namespace pulse::codec {
+
+constexpr uint64_t low_bits(uint64_t value, unsigned count) {
+  return value & ((uint64_t{1} << count) - 1);
+}
+
+constexpr unsigned bit_length(uint32_t value) {
+  return static_cast<unsigned>(std::bit_width(value));
+}
+
+// Gives zeros past the end, so a caller checks position() once when it is done.
+class BitReader {
+ public:
+  explicit BitReader(ByteView bytes) : bytes_(bytes) {}
+
+  // At least the next 57 bits.
+  [[nodiscard]] uint64_t peek() const {
+    const size_t first = position_ / 8;
+    uint64_t bits = 0;
+    if (first + 8 <= bytes_.size()) [[likely]] {
+      bits = load<uint64_t>(bytes_.data() + first);
+    } else {
+      for (size_t i = bytes_.size(); i > first; --i) bits = bits << 8 | bytes_[i - 1];
+    }
+    return bits >> position_ % 8;
+  }
+  void skip(unsigned count) { position_ += count; }
+  uint32_t read(unsigned count) {
+    const uint64_t bits = low_bits(peek(), count);
+    skip(count);
+    return static_cast<uint32_t>(bits);
+  }
+  [[nodiscard]] size_t position() const { return position_; }
+
+ private:
+  ByteView bytes_;
+  size_t position_ = 0;
+};
+
+// A bit at a time: for tables, not for weights.
+class BitWriter {
+ public:
+  void write(uint32_t value, unsigned count) {
+    for (unsigned i = 0; i < count; ++i, ++position_) {
+      if (position_ % 8 == 0) bytes_.push_back(0);
+      bytes_.back() |= static_cast<uint8_t>((value >> i & 1) << position_ % 8);
+    }
+  }
+  [[nodiscard]] ByteView view() const { return bytes_; }
+
+ private:
+  Bytes bytes_;
+  size_t position_ = 0;
+};
+
+// Builds a bit string from its end, as tANS must. It needs 8 spare bytes in front of the string.
+class BackwardBitWriter {
+ public:
+  explicit BackwardBitWriter(uint8_t* end) : first_(end) {}
+
+  // `value` has no bits beyond `count`, which is at most 56.
+  void prepend(uint64_t value, unsigned count) {
+    pending_ = pending_ << count | value;
+    pending_count_ += count;
+    store(first_ - 8, pending_ << 1 << (63 - pending_count_));
+    first_ -= pending_count_ / 8;
+    pending_count_ %= 8;
+  }
+
+  // Puts a 1 in front, and zeros back to the start of a byte. Returns that byte.
+  uint8_t* finish() {
+    prepend(1, 1);
+    prepend(0, (8 - pending_count_) % 8);
+    return first_;
+  }
+
+ private:
+  uint8_t* first_;
+  uint64_t pending_ = 0;
+  unsigned pending_count_ = 0;
+};
+
+}  // namespace pulse::codec

@@ -1,0 +1,256 @@
+#include "codec/context_symbols.h"
+#include "codec/sparse.h"
+#include "codec/tans.h"
+
+namespace pulse::codec {
+namespace {
+
+// Puts the top class where an eighth of the sampled weights are as large or larger. Those seldom
+// change, so little is lost by merging them, and the window reaches further down.
+template <typename Lane>
+uint32_t choose_window(LaneFormat format, ByteView before) {
+  constexpr size_t kRuns = 8;
+  constexpr size_t kRunLanes = 16;
+  if (exponent_count(format) <= kClasses) return 0;
+  const size_t lanes = before.size() / sizeof(Lane);
+  std::array<uint8_t, 256> counts{};
+  size_t nonzero = 0;
+  for (size_t run = 0; run < kRuns; ++run) {
+    const size_t first = lanes * run / kRuns;
+    for (size_t i = first; i < std::min(lanes, first + kRunLanes); ++i) {
+      const uint32_t exponent = exponent_of(format, load_lane<Lane>(before.data(), i));
+      ++counts[exponent];
+      nonzero += exponent != 0 ? 1 : 0;
+    }
+  }
+  uint32_t top = exponent_count(format) - 1;
+  for (size_t above = counts[top]; top >= kClasses && above <= nonzero / 8; above += counts[top])
+    --top;
+  return top - (kClasses - 1);
+}
+
+struct Record {
+  uint32_t distance_raw;
+  uint16_t gap_raw;  // A gap is under 2^18, and its symbol holds the top two bits.
+  uint8_t gap_symbol;
+  uint8_t distance_symbol;
+};
+
+// The changes of one class in one chunk.
+struct List {
+  uint32_t count = 0;
+  uint32_t members_left = 0;  // After the last change.
+};
+
+struct Chunk {
+  Dtype dtype = Dtype::kU8;
+  uint32_t window = 0;
+  std::array<List, kClasses> lists;
+};
+
+struct Statistics {
+  tans::Histogram gaps{};
+  tans::Histogram distances{};
+};
+
+struct Tables {
+  tans::Encoder gaps;
+  tans::Encoder distances;
+};
+
+// What the chunks of one dtype share. The vectors go by exponent.
+struct Model {
+  Dtype dtype = Dtype::kU8;
+  uint32_t lowest_window = UINT32_MAX;
+  uint32_t highest_window = 0;
+  std::vector<Statistics> statistics;
+  std::vector<std::unique_ptr<Tables>> tables;  // Null where nothing changed.
+};
+
+class ContextEncoder final : public SparseEncoder {
+ public:
+  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
+    const LaneFormat format = lane_format(dtype);
+    chunk_.dtype = dtype;
+    chunk_.window = with_lane_type(
+        format.bytes, [&](auto zero) { return choose_window<decltype(zero)>(format, before); });
+    return kernels().scan_by_class(format, chunk_.window, before, after, changes);
+  }
+
+  size_t propose(ChunkShape shape, const ChangeList& changes) override {
+    const LaneFormat format = lane_format(shape.dtype);
+    if (records_.size() < record_count_ + changes.count)
+      records_.resize(record_count_ + changes.count);
+    with_lane_type(format.bytes,
+                   [&](auto zero) { record_changes<decltype(zero)>(format, changes); });
+    // Dense seldom takes under a bit a byte, and trying it costs more than all the rest.
+    if (changes.count * 32 < shape.bytes / format.bytes) return 0;
+    const size_t estimate = estimate_bytes();
+    return estimate * 8 < shape.bytes ? 0 : estimate;
+  }
+
+  void accept(ChunkShape /*shape*/, const ChangeList& changes) override {
+    Model& model = model_of(chunk_.dtype);
+    model.lowest_window = std::min(model.lowest_window, chunk_.window);
+    model.highest_window = std::max(model.highest_window, chunk_.window);
+    for (uint32_t c = 0; c < class_count(lane_format(chunk_.dtype)); ++c) {
+      Statistics& total = model.statistics[chunk_.window + c];
+      for (size_t symbol = 0; symbol < tans::kMaxSymbols; ++symbol) {
+        total.gaps[symbol] += statistics_[c].gaps[symbol];
+        total.distances[symbol] += statistics_[c].distances[symbol];
+      }
+    }
+    chunks_.push_back(chunk_);
+    record_count_ += changes.count;
+  }
+
+  std::vector<uint32_t> finish(ByteWriter& out) override {
+    BitWriter tables;
+    for (Model& model : models_) write_tables(model, tables);
+    out.raw(tables.view());
+
+    // A change takes at most 66 bits, and a chunk's own fields under 32 bytes.
+    streams_.resize(std::max(streams_.size(), 9 * record_count_ + 32 * chunks_.size() + 8));
+    uint8_t* const end = streams_.data() + streams_.size();
+    uint8_t* first = end;
+    const Record* records_end = records_.data() + record_count_;
+    std::vector<uint32_t> lengths(chunks_.size());
+    for (size_t i = chunks_.size(); i-- > 0;) {
+      uint8_t* const stream = write_stream(chunks_[i], records_end, first);
+      lengths[i] = static_cast<uint32_t>(first - stream);
+      first = stream;
+    }
+    out.raw({first, end});
+    models_.clear();
+    chunks_.clear();
+    record_count_ = 0;
+    return lengths;
+  }
+
+ private:
+  // Turns the changes into symbols, sorted by class.
+  template <typename Lane>
+  void record_changes(LaneFormat format, const ChangeList& changes) {
+    std::array<Record*, kClasses> out{};
+    Record* first = &records_[record_count_];
+    for (size_t c = 0; c < kClasses; ++c) out[c] = std::exchange(first, first + changes.changes[c]);
+    statistics_ = {};
+    ClassCounts next_rank{};
+    const uint32_t window = chunk_.window;
+    for (size_t i = 0, count = changes.count; i < count; ++i) {
+      const auto after = static_cast<Lane>(changes.values[i]);
+      const auto before = static_cast<Lane>(after ^ changes.flips[i]);
+      const uint32_t c = class_of(format, window, before);
+      const uint32_t gap = changes.ranks[i] - next_rank[c];
+      next_rank[c] = changes.ranks[i] + 1;
+      const auto step = static_cast<Lane>(reorder(after, format.sign_magnitude) -
+                                          reorder(before, format.sign_magnitude));
+      const uint32_t down = step >> (8 * sizeof(Lane) - 1);
+      const uint32_t distance = static_cast<Lane>((step ^ (0 - down)) + down);
+      const uint32_t gap_code = gap_symbol(gap);
+      const uint32_t distance_code = bit_length(distance | 1) - 1;
+      ++statistics_[c].gaps[gap_code];
+      ++statistics_[c].distances[distance_code];
+      *out[c]++ = {(distance ^ 1U << distance_code) << 1 | down,
+                   static_cast<uint16_t>(gap - kGapBases[gap_code]), static_cast<uint8_t>(gap_code),
+                   static_cast<uint8_t>(distance_code)};
+    }
+    for (size_t c = 0; c < kClasses; ++c) {
+      const uint32_t left = changes.members[c] - next_rank[c];
+      chunk_.lists[c] = {changes.changes[c], left};
+      if (left != 0) ++statistics_[c].gaps[end_symbol(left)];
+    }
+  }
+
+  [[nodiscard]] size_t estimate_bytes() const {
+    uint64_t bits = 0;
+    for (const Statistics& counts : statistics_) {
+      bits += tans::entropy_bits(counts.gaps) + tans::entropy_bits(counts.distances);
+      for (uint32_t symbol = 0; symbol < tans::kMaxSymbols; ++symbol) {
+        bits += uint64_t{counts.gaps[symbol]} * gap_raw_bits(symbol) +
+                uint64_t{counts.distances[symbol]} * distance_raw_bits(symbol);
+      }
+    }
+    return bits / 8 + 3;  // With the states that open the stream.
+  }
+
+  Model& model_of(Dtype dtype) {
+    for (Model& model : models_) {
+      if (model.dtype == dtype) return model;
+    }
+    Model& model = models_.emplace_back();
+    model.dtype = dtype;
+    model.statistics.resize(exponent_count(lane_format(dtype)));
+    model.tables.resize(model.statistics.size());
+    return model;
+  }
+
+  static void write_tables(Model& model, BitWriter& out) {
+    const LaneFormat format = lane_format(model.dtype);
+    out.write(model.lowest_window, format.exponent_bits);
+    out.write(model.highest_window, format.exponent_bits);
+    for (uint32_t e = model.lowest_window; e < model.highest_window + class_count(format); ++e) {
+      const Statistics& counts = model.statistics[e];
+      const bool changed = counts.distances != tans::Histogram{};
+      out.write(changed ? 1 : 0, 1);
+      if (!changed) continue;
+      const tans::Weights gaps = tans::weigh(counts.gaps);
+      const tans::Weights distances = tans::weigh(counts.distances);
+      tans::write_weights(gaps, out);
+      tans::write_weights(distances, out);
+      model.tables[e] =
+          std::make_unique<Tables>(Tables{tans::Encoder(gaps), tans::Encoder(distances)});
+    }
+  }
+
+  // Codes the records that end at `records_end`, which moves back over them, into the bytes that
+  // end at `end`. Returns the first of those.
+  uint8_t* write_stream(const Chunk& chunk, const Record*& records_end, uint8_t* end) {
+    const Model& model = model_of(chunk.dtype);
+    BackwardBitWriter out(end);
+    uint32_t gap_state = tans::kStates;
+    uint32_t distance_state = tans::kStates;
+    const Record* next = records_end;
+    for (uint32_t c = class_count(lane_format(chunk.dtype)); c-- > 0;) {
+      const Tables* tables = model.tables[chunk.window + c].get();
+      if (tables == nullptr) continue;
+      const List list = chunk.lists[c];
+      if (list.members_left != 0) {
+        const tans::Bits bits = tables->gaps.encode(end_symbol(list.members_left), gap_state);
+        out.prepend(bits.value, bits.count);
+      }
+      for (uint32_t i = 0; i < list.count; ++i) {
+        const Record record = *--next;
+        const tans::Bits distance =
+            tables->distances.encode(record.distance_symbol, distance_state);
+        const tans::Bits gap = tables->gaps.encode(record.gap_symbol, gap_state);
+        out.prepend(uint64_t{record.distance_raw} << distance.count | distance.value,
+                    distance.count + distance_raw_bits(record.distance_symbol));
+        out.prepend(uint64_t{record.gap_raw} << gap.count | gap.value,
+                    gap.count + gap_raw_bits(record.gap_symbol));
+      }
+    }
+    records_end = next;
+    out.prepend(distance_state - tans::kStates, tans::kStateBits);
+    out.prepend(gap_state - tans::kStates, tans::kStateBits);
+    out.prepend(chunk.window - model.lowest_window,
+                bit_length(model.highest_window - model.lowest_window));
+    return out.finish();
+  }
+
+  // The chunk last scanned. Its records follow the group's.
+  Chunk chunk_;
+  std::array<Statistics, kClasses> statistics_;
+
+  std::vector<Model> models_;
+  std::vector<Chunk> chunks_;
+  std::vector<Record> records_;
+  size_t record_count_ = 0;
+  Bytes streams_;
+};
+
+}  // namespace
+
+std::unique_ptr<SparseEncoder> make_context_encoder() { return std::make_unique<ContextEncoder>(); }
+
+}  // namespace pulse::codec

@@ -1,0 +1,89 @@
+#include "codec/kernels.h"
+
+#include "codec/crc64.h"
+#include "codec/gf64.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "codec/flips-inl.h"
+#include "codec/planes-inl.h"
+#include "codec/scan-inl.h"
+
+// Only calls, so that this needs none of the target's instructions.
+namespace pulse::codec::HWY_NAMESPACE {
+
+Kernels list_kernels() {
+  return {
+      .scan =
+          [](LaneFormat format, ByteView before, ByteView after, ChangeList& out) {
+            return with_lane_type(format.bytes, [&](auto lane) {
+              return scan_lanes<decltype(lane), false>(format, 0, before, after, out);
+            });
+          },
+      .scan_by_class =
+          [](LaneFormat format, uint32_t window, ByteView before, ByteView after, ChangeList& out) {
+            return with_lane_type(format.bytes, [&](auto lane) {
+              return scan_lanes<decltype(lane), true>(format, window, before, after, out);
+            });
+          },
+      .index_classes =
+          [](LaneFormat format, uint32_t window, ByteView before, ClassIndex& out) {
+            return with_lane_type(format.bytes, [&](auto lane) {
+              return index_lanes<decltype(lane)>(format, window, before, out);
+            });
+          },
+      .locate = locate,
+      .crc_of_flips = crc_of_flips,
+      .split_planes =
+          [](LaneFormat format, ByteView lanes, uint8_t* planes) {
+            with_lane_type(format.bytes, [&](auto lane) {
+              split_lanes<decltype(lane)>(plane_rotation(format), lanes, planes);
+            });
+          },
+      .join_planes =
+          [](LaneFormat format, const uint8_t* const* planes, MutableByteView lanes) {
+            with_lane_type(format.bytes, [&](auto lane) {
+              join_lanes<decltype(lane)>(plane_rotation(format), planes, lanes);
+            });
+          },
+  };
+}
+
+}  // namespace pulse::codec::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace pulse::codec {
+namespace {
+
+HWY_EXPORT(list_kernels);
+
+// Highway's own choice of target is shared with the whole process, so it is left alone.
+Kernels kernels_for([[maybe_unused]] int64_t target) {
+#if (HWY_TARGETS & (HWY_TARGETS - 1)) == 0
+  return HWY_STATIC_DISPATCH(list_kernels)();
+#else
+  hwy::ChosenTarget choice;
+  choice.Update(target);
+  return HWY_DISPATCH_TABLE(list_kernels)[choice.GetIndex()]();
+#endif
+}
+
+}  // namespace
+
+const std::vector<SimdTarget>& simd_targets() {
+  static const std::vector<SimdTarget> targets = [] {
+    std::vector<SimdTarget> list;
+    for (int64_t rest = hwy::SupportedTargets() & HWY_TARGETS; rest != 0; rest &= rest - 1) {
+      const int64_t bit = rest & -rest;
+      list.push_back({bit, hwy::TargetName(bit), kernels_for(bit)});
+    }
+    return list;
+  }();
+  return targets;
+}
+
+}  // namespace pulse::codec
+#endif

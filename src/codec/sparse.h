@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+
+#include "codec/kernels.h"
+#include "codec/plane_coder.h"
+
+// What differs between the codecs: how they store the sparse chunks of a group.
+namespace pulse::codec {
+
+// A group is full at this many changes, and its last chunk can add kChunkBytes more.
+constexpr size_t kFullGroupChanges = 512 * kKiB;
+
+struct Workspace::Buffers {
+  LaneArray lanes;
+  LaneArray values;
+  LaneArray flips;
+  ClassIndex index;
+  std::array<uint8_t, kChunkBytes> planes;
+  PlaneReader plane_reader;
+};
+
+class SparseEncoder {
+ public:
+  virtual ~SparseEncoder() = default;
+
+  // Lists a chunk's changes, and returns the CRC of `after`.
+  virtual uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) = 0;
+
+  // Prepares to store the chunk last scanned, which has changes. Returns the size under which its
+  // dense form is better: 0 if that is not worth trying.
+  virtual size_t propose(ChunkShape shape, const ChangeList& changes) = 0;
+
+  // Adds the chunk last proposed to the group.
+  virtual void accept(ChunkShape shape, const ChangeList& changes) = 0;
+
+  // Writes the sparse section, returns each chunk's length for the directory, and starts afresh.
+  virtual std::vector<uint32_t> finish(ByteWriter& out) = 0;
+};
+
+struct SparseChunk {
+  ChunkShape shape;
+  uint32_t length = 0;  // From the directory; not 0.
+};
+
+class SparseDecoder {
+ public:
+  virtual ~SparseDecoder() = default;
+
+  // `chunk` counts sparse chunks only.
+  virtual Changes decode(size_t chunk, ByteView before, Workspace::Buffers& buffers) const = 0;
+};
+
+std::unique_ptr<SparseEncoder> make_context_encoder();
+std::unique_ptr<SparseEncoder> make_values_encoder(Compressor compressor);
+
+std::unique_ptr<SparseDecoder> make_context_decoder(ByteView section,
+                                                    std::span<const SparseChunk> chunks);
+std::unique_ptr<SparseDecoder> make_values_decoder(Compressor compressor, ByteView section,
+                                                   std::span<const SparseChunk> chunks);
+
+}  // namespace pulse::codec

@@ -1,0 +1,156 @@
+#include "base/fail.h"
+#include "codec/crc64.h"
+#include "codec/sparse.h"
+
+// The values codecs: gaps and new values, which decode with no base.
+namespace pulse::codec {
+namespace {
+
+// Three planes of gaps from the low byte up, then four of values from the top byte down.
+constexpr size_t kGapPlanes = 3;
+constexpr size_t kPlanes = kGapPlanes + 4;
+constexpr size_t kMaxGroupChanges = kFullGroupChanges + kChunkBytes;
+
+size_t planes_used(Dtype dtype) { return kGapPlanes + lane_format(dtype).bytes; }
+bool splits_elements(Dtype dtype) { return element_bytes(dtype) > lane_format(dtype).bytes; }
+
+class ValuesEncoder final : public SparseEncoder {
+ public:
+  explicit ValuesEncoder(Compressor compressor) : compressor_(compressor) {}
+
+  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
+    return kernels().scan(lane_format(dtype), before, after, changes);
+  }
+
+  // A value costs about the same either way, and past this share the gaps outweigh the lanes saved.
+  size_t propose(ChunkShape shape, const ChangeList& changes) override {
+    const size_t lanes = shape.bytes / lane_format(shape.dtype).bytes;
+    return splits_elements(shape.dtype) || changes.count * 8 > lanes * 7 ? SIZE_MAX : 0;
+  }
+
+  void accept(ChunkShape shape, const ChangeList& changes) override {
+    const LaneFormat format = lane_format(shape.dtype);
+    const size_t count = changes.count;
+    std::array<uint8_t*, kPlanes> out{};
+    for (size_t p = 0; p < planes_used(shape.dtype); ++p) {
+      planes_[p].resize(planes_[p].size() + count);
+      out[p] = &planes_[p][planes_[p].size() - count];
+    }
+    with_lane_type(format.bytes, [out, count, format, &changes](auto zero) {
+      using Lane = decltype(zero);
+      uint32_t next = 0;
+      for (size_t i = 0; i < count; ++i) {
+        const uint32_t gap = changes.lanes[i] - next;
+        next += gap + 1;
+        const Lane value = std::rotl(static_cast<Lane>(changes.values[i]), plane_rotation(format));
+        for (size_t p = 0; p < kGapPlanes; ++p) out[p][i] = static_cast<uint8_t>(gap >> 8 * p);
+        for (size_t p = 0; p < sizeof(Lane); ++p) {
+          out[kGapPlanes + p][i] = static_cast<uint8_t>(value >> 8 * (sizeof(Lane) - 1 - p));
+        }
+      }
+    });
+    counts_.push_back(static_cast<uint32_t>(count));
+  }
+
+  std::vector<uint32_t> finish(ByteWriter& out) override {
+    for (Bytes& plane : planes_) {
+      writer_.write(compressor_, plane, out);
+      plane.clear();
+    }
+    return std::exchange(counts_, {});
+  }
+
+ private:
+  Compressor compressor_;
+  PlaneWriter writer_;
+  std::array<Bytes, kPlanes> planes_;
+  std::vector<uint32_t> counts_;
+};
+
+class ValuesDecoder final : public SparseDecoder {
+ public:
+  ValuesDecoder(Compressor compressor, ByteView section, std::span<const SparseChunk> chunks) {
+    Offsets sizes{};
+    for (const SparseChunk& chunk : chunks) {
+      const Dtype dtype = chunk.shape.dtype;
+      if (splits_elements(dtype) || chunk.length > chunk.shape.bytes / lane_format(dtype).bytes) {
+        fail(Code::kCorrupt, "a chunk of {} bytes of {} cannot list {} values", chunk.shape.bytes,
+             dtype_name(dtype), chunk.length);
+      }
+      chunks_.push_back({chunk, sizes});
+      for (size_t p = 0; p < planes_used(dtype); ++p) sizes[p] += chunk.length;
+    }
+    if (sizes[0] > kMaxGroupChanges) {
+      fail(Code::kCorrupt, "a group lists {} values, over the limit of {}", sizes[0],
+           kMaxGroupChanges);
+    }
+    ByteReader in(section, "a group of values");
+    PlaneReader reader;
+    for (size_t p = 0; p < kPlanes; ++p) {
+      space_[p].resize(sizes[p]);
+      planes_[p] = reader.read(compressor, in, space_[p]);
+    }
+    in.expect_end();
+  }
+
+  Changes decode(size_t index, ByteView before, Workspace::Buffers& buffers) const override {
+    const Chunk& chunk = chunks_[index];
+    const LaneFormat format = lane_format(chunk.listed.shape.dtype);
+    const size_t count = chunk.listed.length;
+    Changes changes{{buffers.lanes.data(), count}, {buffers.values.data(), count}};
+    if (!before.empty()) changes.crcs.before = crc64(before);
+    with_lane_type(format.bytes, [&](auto zero) {
+      using Lane = decltype(zero);
+      unpack<Lane>(chunk, plane_rotation(format), buffers);
+      if (before.empty()) return;
+      for (size_t i = 0; i < count; ++i) {
+        buffers.flips[i] = buffers.values[i] ^ load_lane<Lane>(before.data(), buffers.lanes[i]);
+      }
+      changes.crcs.after =
+          changes.crcs.before ^
+          kernels().crc_of_flips(format.bytes, before.size(), changes.lanes, buffers.flips.data());
+    });
+    return changes;
+  }
+
+ private:
+  using Offsets = std::array<size_t, kPlanes>;
+  struct Chunk {
+    SparseChunk listed;
+    Offsets offsets;
+  };
+
+  template <typename Lane>
+  void unpack(const Chunk& chunk, int rotation, Workspace::Buffers& buffers) const {
+    std::array<const uint8_t*, kGapPlanes + sizeof(Lane)> in{};
+    for (size_t p = 0; p < in.size(); ++p) in[p] = planes_[p] + chunk.offsets[p];
+    uint64_t next = 0;
+    for (size_t i = 0, count = chunk.listed.length; i < count; ++i) {
+      next += uint64_t{in[0][i]} | uint64_t{in[1][i]} << 8 | uint64_t{in[2][i]} << 16;
+      uint32_t value = 0;
+      for (size_t p = kGapPlanes; p < in.size(); ++p) value = value << 8 | in[p][i];
+      buffers.lanes[i] = static_cast<uint32_t>(next++);
+      buffers.values[i] = std::rotr(static_cast<Lane>(value), rotation);
+    }
+    if (next > chunk.listed.shape.bytes / sizeof(Lane)) {
+      fail(Code::kCorrupt, "a chunk's gaps run past its end");
+    }
+  }
+
+  std::vector<Chunk> chunks_;
+  std::array<Bytes, kPlanes> space_;
+  std::array<const uint8_t*, kPlanes> planes_{};
+};
+
+}  // namespace
+
+std::unique_ptr<SparseEncoder> make_values_encoder(Compressor compressor) {
+  return std::make_unique<ValuesEncoder>(compressor);
+}
+
+std::unique_ptr<SparseDecoder> make_values_decoder(Compressor compressor, ByteView section,
+                                                   std::span<const SparseChunk> chunks) {
+  return std::make_unique<ValuesDecoder>(compressor, section, chunks);
+}
+
+}  // namespace pulse::codec
