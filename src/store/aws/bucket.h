@@ -1,0 +1,24 @@
+#pragma once
+
+#include "store/aws/profile.h"
+
+namespace pulse::aws {
+
+// Where s3://bucket/prefix is, and how it is addressed.
+struct Bucket {
+  std::string name;
+  std::string prefix;           // Empty, or ends in '/'.
+  std::optional<Url> endpoint;  // Empty for Amazon's own.
+  std::string region;           // As configured. The server may name another.
+  bool virtual_host = false;    // The name goes in front of the host, not in the path.
+
+  // Throws kInvalidArgument.
+  static Bucket locate(const std::string& location, const Environment& environment,
+                       const Profile& profile);
+
+  // The address of `key` under the prefix, or with an empty key of the bucket itself.
+  [[nodiscard]] Url url(const std::string& key, const std::string& in_region) const;
+  [[nodiscard]] std::string describe(const std::string& key = "") const;
+};
+
+}  // namespace pulse::aws

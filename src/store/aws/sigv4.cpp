@@ -1,0 +1,73 @@
+#include "store/aws/sigv4.h"
+
+#include <openssl/hmac.h>
+
+#include "base/fail.h"
+#include "base/sha256.h"
+
+namespace pulse::aws {
+namespace {
+
+Hash hmac(ByteView key, std::string_view text) {
+  Hash digest;
+  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), view_of(text).data(),
+           text.size(), digest.data(), nullptr) == nullptr) {
+    fail(Code::kIo, "OpenSSL cannot compute HMAC-SHA256");
+  }
+  return digest;
+}
+
+std::string timestamp(time_t time) {
+  std::tm utc{};
+  ::gmtime_r(&time, &utc);
+  return fmt::format("{:04}{:02}{:02}T{:02}{:02}{:02}Z", utc.tm_year + 1900, utc.tm_mon + 1,
+                     utc.tm_mday, utc.tm_hour, utc.tm_min, utc.tm_sec);
+}
+
+}  // namespace
+
+std::string encode_query(const Query& query) {
+  std::string encoded;
+  for (const auto& [name, value] : query) {
+    encoded += fmt::format("{}{}={}", encoded.empty() ? "" : "&", percent_encode(name),
+                           percent_encode(value));
+  }
+  return encoded;
+}
+
+void sign(HttpRequest& request, const Url& url, const Query& query, const Credentials& credentials,
+          const Signing& signing) {
+  const std::string stamp = timestamp(signing.time);
+  const std::string day = stamp.substr(0, 8);
+  const std::string query_text = encode_query(query);
+  request.url =
+      url.text() + (url.path.empty() ? "/" : "") + (query.empty() ? "" : "?" + query_text);
+  request.headers["host"] = url.authority();
+  request.headers["x-amz-date"] = stamp;
+  request.headers["x-amz-content-sha256"] = signing.body_sha256;
+  if (!credentials.session_token.empty()) {
+    request.headers["x-amz-security-token"] = credentials.session_token;
+  }
+
+  std::string names;
+  std::string lines;
+  for (const auto& [name, value] : request.headers) {
+    names += (names.empty() ? "" : ";") + name;
+    lines += fmt::format("{}:{}\n", name, value);
+  }
+  const std::string canonical =
+      fmt::format("{}\n{}\n{}\n{}\n{}\n{}", request.method, url.path.empty() ? "/" : url.path,
+                  query_text, lines, names, signing.body_sha256);
+  const std::string scope =
+      fmt::format("{}/{}/{}/aws4_request", day, signing.region, signing.service);
+
+  Hash key = hmac(view_of("AWS4" + credentials.secret), day);
+  key = hmac(hmac(hmac(key, signing.region), signing.service), "aws4_request");
+  const Hash signature = hmac(key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", stamp, scope,
+                                               to_hex(sha256(view_of(canonical)))));
+  request.headers["authorization"] =
+      fmt::format("AWS4-HMAC-SHA256 Credential={}/{}, SignedHeaders={}, Signature={}",
+                  credentials.key_id, scope, names, to_hex(signature));
+}
+
+}  // namespace pulse::aws

@@ -1,0 +1,268 @@
+#include "store/http/client.h"
+
+#include <curl/curl.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <array>
+#include <cmath>
+#include <ctime>
+
+#include "base/fail.h"
+#include "store/http/retry.h"
+#include "store/text.h"
+
+namespace pulse {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr uint64_t kErrorDocumentBytes = 64 * kKiB;
+constexpr uint64_t kMostReservedBytes = 128 * kMiB;
+constexpr size_t kMostHeaders = 256;
+constexpr long kBufferBytes = 512 * kKiB;
+constexpr int kCancelPollMs = 25;
+
+long milliseconds(Seconds duration) { return std::lround(std::ceil(duration.count() * 1000)); }
+
+int prepare_socket(void* /*unused*/, curl_socket_t socket, curlsocktype /*unused*/) {
+  ::fcntl(socket, F_SETFD, FD_CLOEXEC);
+  // Megabytes queued in the kernel would drain unseen on a slow link, and look like a stall.
+  const int unsent_bytes = kBufferBytes;
+  ::setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent_bytes, sizeof(unsent_bytes));
+  return CURL_SOCKOPT_OK;
+}
+
+// One request on a connection's handles, which are left ready for the next.
+class Transfer {
+ public:
+  Transfer(CURLM* multi, CURL* easy, const HttpSettings& settings, const HttpRequest& request)
+      : multi_(multi), easy_(easy), settings_(settings), request_(request) {}
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  ~Transfer() {
+    curl_multi_remove_handle(multi_, easy_);
+    curl_easy_reset(easy_);
+    curl_slist_free_all(header_list_);
+  }
+
+  HttpResponse run(const Cancel& cancel) {
+    set_connection_options();
+    set_request_options();
+    curl_multi_add_handle(multi_, easy_);
+    const CURLcode result = drive(cancel);
+    long status = 0;
+    curl_easy_getinfo(easy_, CURLINFO_RESPONSE_CODE, &status);
+    response_.status = static_cast<int>(status);
+    if (out_of_memory_) throw std::bad_alloc();
+    // A server may refuse an upload and hang up before it has all been sent.
+    const bool refused_early = result == CURLE_SEND_ERROR && status >= 400;
+    if (result != CURLE_OK && !response_.too_long && !refused_early) fail_transfer(result);
+    return std::move(response_);
+  }
+
+ private:
+  template <typename Value>
+  void set(CURLoption option, Value value) {
+    curl_easy_setopt(easy_, option, value);
+  }
+
+  void set_connection_options() {
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_QUICK_EXIT, 1L);  // Cancelling does not wait for a stuck name look-up.
+    set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
+    set(CURLOPT_PROTOCOLS_STR, "http,https");
+    set(CURLOPT_CONNECTTIMEOUT_MS, milliseconds(settings_.connect_timeout));
+    set(CURLOPT_TCP_KEEPALIVE, 1L);
+    set(CURLOPT_SOCKOPTFUNCTION, prepare_socket);
+    set(CURLOPT_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    set(CURLOPT_ERRORBUFFER, error_text_.data());
+    if (!settings_.ca_bundle.empty()) set(CURLOPT_CAINFO, settings_.ca_bundle.c_str());
+    if (request_.bypass_proxy) set(CURLOPT_PROXY, "");
+  }
+
+  void set_request_options() {
+    set(CURLOPT_URL, request_.url.c_str());
+    set(CURLOPT_USERAGENT, "pulse");
+    if (request_.method != "GET") set(CURLOPT_CUSTOMREQUEST, request_.method.c_str());
+    if (request_.method == "PUT" || request_.method == "POST") {
+      // Sent from where it lies. A null pointer would make libcurl read standard input.
+      set(CURLOPT_POSTFIELDS, request_.body.empty() ? "" : text_of(request_.body).data());
+      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
+    }
+    if (request_.time_limit) set(CURLOPT_TIMEOUT_MS, milliseconds(*request_.time_limit));
+    if (request_.follow_redirects) {
+      set(CURLOPT_FOLLOWLOCATION, 1L);
+      set(CURLOPT_MAXREDIRS, 5L);
+      set(CURLOPT_REDIR_PROTOCOLS_STR, request_.url.starts_with("https") ? "https" : "http,https");
+    }
+    Headers headers = request_.headers;
+    headers.emplace("expect", "");  // An empty value drops libcurl's own header.
+    headers.emplace("content-type", "");
+    for (const auto& [name, value] : headers) {
+      if (has_control_characters(value)) {
+        fail(Code::kInvalidArgument, "the value for the {} header holds a control character", name);
+      }
+      header_list_ = curl_slist_append(header_list_, fmt::format("{}: {}", name, value).c_str());
+    }
+    set(CURLOPT_HTTPHEADER, header_list_);
+    set(CURLOPT_HEADERFUNCTION, deliver<&Transfer::on_header>);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, deliver<&Transfer::on_body>);
+    set(CURLOPT_WRITEDATA, this);
+  }
+
+  template <bool (Transfer::*Handler)(std::string_view)>
+  static size_t deliver(char* data, size_t /*one*/, size_t size, void* context) {
+    auto* transfer = static_cast<Transfer*>(context);
+    try {
+      return (transfer->*Handler)({data, size}) ? size : 0;
+    } catch (const std::bad_alloc&) {
+      transfer->out_of_memory_ = true;  // An exception must not pass through C.
+      return 0;
+    }
+  }
+
+  bool on_header(std::string_view line) {
+    if (line.starts_with("HTTP/")) {
+      response_.headers.clear();  // Those of a redirect or a "100 Continue".
+    } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+      response_.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
+    }
+    return response_.headers.size() <= kMostHeaders;
+  }
+
+  bool on_body(std::string_view piece) {
+    const uint64_t limit = std::max(request_.max_bytes, kErrorDocumentBytes);
+    Bytes& body = response_.body;
+    if (body.empty()) {
+      const uint64_t announced = parse_count(response_.header("content-length")).value_or(0);
+      response_.too_long = announced > limit;
+      if (!response_.too_long) body.reserve(std::min(announced, kMostReservedBytes));
+    }
+    const ByteView bytes = view_of(piece);
+    body.insert(body.end(), bytes.begin(), bytes.end());
+    response_.too_long = response_.too_long || body.size() > limit;
+    return !response_.too_long;
+  }
+
+  [[nodiscard]] curl_off_t count_of(CURLINFO what) const {
+    curl_off_t count = 0;
+    curl_easy_getinfo(easy_, what, &count);
+    return count;
+  }
+
+  CURLcode drive(const Cancel& cancel) {
+    curl_off_t moved = 0;
+    Clock::time_point last_moved = Clock::now();
+    for (;;) {
+      cancel.check();
+      int running = 0;
+      if (const CURLMcode code = curl_multi_perform(multi_, &running); code != CURLM_OK) {
+        fail(Code::kUnavailable, "{}", curl_multi_strerror(code));
+      }
+      int queued = 0;
+      if (const CURLMsg* done = curl_multi_info_read(multi_, &queued)) return done->data.result;
+
+      const curl_off_t now_moved =
+          count_of(CURLINFO_SIZE_UPLOAD_T) + count_of(CURLINFO_SIZE_DOWNLOAD_T);
+      const bool connecting = count_of(CURLINFO_PRETRANSFER_TIME_T) == 0;
+      if (now_moved != moved) last_moved = Clock::now();
+      moved = now_moved;
+      const Seconds patience =
+          settings_.stall_timeout + (connecting ? settings_.connect_timeout : Seconds(0));
+      if (Clock::now() - last_moved > patience) {
+        fail(Code::kUnavailable, "the transfer stalled for {} s", patience.count());
+      }
+      curl_multi_poll(multi_, nullptr, 0, kCancelPollMs, nullptr);
+    }
+  }
+
+  [[noreturn]] void fail_transfer(CURLcode result) const {
+    const char* reason = error_text_[0] != 0 ? error_text_.data() : curl_easy_strerror(result);
+    switch (result) {
+      case CURLE_PEER_FAILED_VERIFICATION:
+        fail(Code::kDenied,
+             "the server's TLS certificate was refused ({}); for a private authority, set "
+             "AWS_CA_BUNDLE to its PEM file",
+             reason);
+      case CURLE_SSL_CACERT_BADFILE:
+        fail(Code::kDenied, "the CA bundle cannot be read ({})", reason);
+      case CURLE_UNSUPPORTED_PROTOCOL:
+      case CURLE_TOO_MANY_REDIRECTS:
+      case CURLE_URL_MALFORMAT:
+        fail(Code::kDenied, "the address or its redirect cannot be followed ({})", reason);
+      case CURLE_PARTIAL_FILE:
+        fail(Code::kUnavailable, "the reply was cut short ({})", reason);
+      default:
+        fail(Code::kUnavailable, "{}", reason);
+    }
+  }
+
+  CURLM* multi_;
+  CURL* easy_;
+  const HttpSettings& settings_;
+  const HttpRequest& request_;
+  HttpResponse response_;
+  curl_slist* header_list_ = nullptr;
+  std::array<char, CURL_ERROR_SIZE> error_text_{};
+  bool out_of_memory_ = false;
+};
+
+}  // namespace
+
+std::string HttpResponse::header(std::string_view name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+std::optional<Seconds> HttpResponse::clock_lead() const {
+  const time_t date = curl_getdate(header("date").c_str(), nullptr);
+  if (date < 0) return std::nullopt;
+  return Seconds(std::difftime(std::time(nullptr), date));
+}
+
+HttpSettings HttpSettings::from(const Environment& environment) {
+  const HttpSettings defaults;
+  return {seconds_setting(environment, "PULSE_STORE_CONNECT_TIMEOUT", defaults.connect_timeout),
+          seconds_setting(environment, "PULSE_STORE_STALL_TIMEOUT", defaults.stall_timeout),
+          environment.first_of({"AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"})};
+}
+
+// The multi handle keeps the socket between requests, and lets a wait be cut into short polls.
+struct HttpClient::Connection {
+  std::unique_ptr<CURLM, CURLMcode (*)(CURLM*)> multi{curl_multi_init(), curl_multi_cleanup};
+  std::unique_ptr<CURL, void (*)(CURL*)> easy{curl_easy_init(), curl_easy_cleanup};
+};
+
+HttpClient::HttpClient(HttpSettings settings) : settings_(std::move(settings)) {
+  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
+  if (started != CURLE_OK) fail(Code::kIo, "cannot start libcurl: {}", curl_easy_strerror(started));
+}
+
+HttpClient::~HttpClient() = default;
+
+std::unique_ptr<HttpClient::Connection> HttpClient::borrow() {
+  Pool& pool = pool_.get();
+  const std::lock_guard lock(pool.mutex);
+  if (pool.idle.empty()) return std::make_unique<Connection>();
+  std::unique_ptr<Connection> connection = std::move(pool.idle.back());
+  pool.idle.pop_back();
+  return connection;
+}
+
+HttpResponse HttpClient::send(const HttpRequest& request, const Cancel& cancel) {
+  std::unique_ptr<Connection> connection = borrow();
+  if (!connection->multi || !connection->easy) fail(Code::kIo, "libcurl cannot make a handle");
+  HttpResponse response =
+      Transfer(connection->multi.get(), connection->easy.get(), settings_, request).run(cancel);
+  Pool& pool = pool_.get();
+  const std::lock_guard lock(pool.mutex);
+  pool.idle.push_back(std::move(connection));
+  return response;
+}
+
+}  // namespace pulse

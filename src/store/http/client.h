@@ -1,0 +1,70 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "base/bytes.h"
+#include "pulse/cancel.h"
+#include "store/environment.h"
+#include "store/per_process.h"
+
+namespace pulse {
+
+// Names are in lower case.
+using Headers = std::map<std::string, std::string, std::less<>>;
+
+struct HttpRequest {
+  std::string method = "GET";
+  std::string url;
+  Headers headers;
+  ByteView body;
+  uint64_t max_bytes = 0;  // Of the reply's body. Room for an error document is always allowed.
+  std::optional<Seconds> time_limit;
+  bool follow_redirects = false;
+  bool bypass_proxy = false;
+};
+
+struct HttpResponse {
+  int status = 0;
+  Headers headers;
+  Bytes body;
+  bool too_long = false;  // The body passed max_bytes, and only its start is here.
+
+  // Empty if absent.
+  [[nodiscard]] std::string header(std::string_view name) const;
+  // How far this machine's clock is ahead of the reply's Date.
+  [[nodiscard]] std::optional<Seconds> clock_lead() const;
+};
+
+struct HttpSettings {
+  Seconds connect_timeout{10};
+  Seconds stall_timeout{30};  // With no byte moving in either direction.
+  std::string ca_bundle;      // Empty for the system's.
+
+  static HttpSettings from(const Environment& environment);
+};
+
+// Sends requests over a pool of kept connections. Threads may share it, and it survives fork.
+class HttpClient {
+ public:
+  explicit HttpClient(HttpSettings settings);
+  ~HttpClient();
+
+  // One attempt. Any status is returned. A broken transfer throws kUnavailable, and a certificate
+  // that cannot be verified kDenied.
+  HttpResponse send(const HttpRequest& request, const Cancel& cancel);
+
+ private:
+  struct Connection;
+  struct Pool {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<Connection>> idle;
+  };
+
+  std::unique_ptr<Connection> borrow();
+
+  HttpSettings settings_;
+  PerProcess<Pool> pool_;
+};
+
+}  // namespace pulse

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "store/http/client.h"
+#include "store/store.h"
+
+namespace pulse {
+
+// A store that is reached over HTTP.
+class RemoteStore : public Store {
+ public:
+  // The reply to one unsigned GET that caches may answer, for `doctor` to read its headers.
+  virtual HttpResponse peek(const std::string& key, const Cancel& cancel) = 0;
+};
+
+std::shared_ptr<RemoteStore> open_http_store(const std::string& location,
+                                             const Environment& environment);
+std::shared_ptr<RemoteStore> open_s3_store(const std::string& location,
+                                           const Environment& environment);
+
+}  // namespace pulse

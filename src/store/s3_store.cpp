@@ -1,0 +1,258 @@
+#include <pugixml.hpp>
+#include <set>
+
+#include "base/sha256.h"
+#include "store/aws/s3_client.h"
+#include "store/http/retry.h"
+#include "store/key.h"
+#include "store/remote_store.h"
+#include "store/text.h"
+
+namespace pulse {
+namespace {
+
+using aws::S3Call;
+using aws::S3Reply;
+
+// A day, not for ever: a stream may be deleted and started again under the same keys.
+constexpr const char* kCacheable = "max-age=86400";
+constexpr Seconds kBestEffortTime{2};
+constexpr uint64_t kLargestListPage = 16 * kMiB;
+constexpr uint64_t kLargeBody = kMiB;
+
+struct ListPage {
+  std::vector<StoredObject> objects;  // With whole keys.
+  std::string next;                   // Empty on the last page.
+};
+
+[[noreturn]] void fail_not_s3(const HttpResponse& response) {
+  fail(Code::kUnavailable,
+       "the answer ({}) did not come from S3; a proxy may have sent its own page, or the endpoint "
+       "is wrong",
+       response.status);
+}
+
+[[noreturn]] void fail_call(const S3Reply& reply) {
+  const int status = reply.response.status;
+  if (status < 300 || (status == 404 && reply.error.code.empty())) fail_not_s3(reply.response);
+  fail_reply(reply.response, reply.error);
+}
+
+void check_written(const S3Reply& reply) {
+  const HttpResponse& response = reply.response;
+  // S3 sends an ETag and no body; some look-alikes add a receipt.
+  const std::string_view body = trimmed(text_of(response.body));
+  const bool plain = body.empty() || body.find("<PutObjectResponse") != std::string_view::npos;
+  if (response.status != 200 || response.header("etag").empty() || !plain) fail_call(reply);
+}
+
+ListPage parse_page(const S3Reply& reply) {
+  const Bytes& body = reply.response.body;
+  pugi::xml_document document;
+  if (reply.response.status != 200 || !document.load_buffer(body.data(), body.size()))
+    fail_call(reply);
+  const pugi::xml_node result = document.child("ListBucketResult");
+  if (result.empty()) fail_call(reply);
+  ListPage page;
+  for (const pugi::xml_node entry : result.children("Contents")) {
+    const std::optional<uint64_t> size = parse_count(entry.child_value("Size"));
+    if (!size) fail_call(reply);
+    page.objects.push_back({entry.child_value("Key"), *size});
+  }
+  if (result.child("IsTruncated").text().as_bool()) {
+    page.next = result.child_value("NextContinuationToken");
+    if (page.next.empty())
+      fail(Code::kUnavailable, "the listing is cut short, with no way to go on");
+  }
+  return page;
+}
+
+S3Call upload(const std::string& key, ByteView body, const char* cache_control) {
+  const char* type = key.ends_with(".json") ? "application/json" : "application/octet-stream";
+  return {.key = key,
+          .request = {.method = "PUT",
+                      .headers = {{"cache-control", cache_control}, {"content-type", type}},
+                      .body = body},
+          .body_sha256 = to_hex(sha256(body))};
+}
+
+class S3Store final : public RemoteStore {
+ public:
+  S3Store(aws::Bucket bucket, const Environment& environment, HttpSettings settings)
+      : retries_(RetryPolicy::from(environment)),
+        client_(std::move(bucket), environment, std::move(settings)) {}
+
+  std::optional<Bytes> get(const std::string& key, const ReadOptions& options,
+                           const Cancel& cancel) override {
+    check_key(key);
+    return retrying("read", key, cancel, [&]() -> std::optional<Bytes> {
+      std::optional<S3Reply> reply =
+          read({.key = key, .request = {.max_bytes = options.max_bytes}}, cancel);
+      if (!reply) return std::nullopt;
+      if (reply->response.status != 200) fail_call(*reply);
+      return take_object(reply->response, options.max_bytes);
+    });
+  }
+
+  std::optional<uint64_t> size(const std::string& key, const Cancel& cancel) override {
+    check_key(key);
+    const S3Call call{.key = key,
+                      .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
+    return retrying("read", key, cancel, [&]() -> std::optional<uint64_t> {
+      const std::optional<S3Reply> reply = read(call, cancel);
+      if (!reply) return std::nullopt;
+      const std::optional<uint64_t> bytes = size_from_first_byte(reply->response);
+      if (!bytes) fail_call(*reply);
+      return bytes;
+    });
+  }
+
+  bool create(const std::string& key, ByteView body, const Cancel& cancel) override {
+    check_key(key);
+    S3Call call = upload(key, body, kCacheable);
+    call.request.headers["if-none-match"] = "*";
+    return retrying("create", key, cancel, [&] {
+      const S3Reply reply = send_upload(call, cancel);
+      if (reply.response.status == 412) return false;
+      if (reply.response.status == 501) {
+        fail(Code::kDenied, "the server does not implement conditional writes (If-None-Match)");
+      }
+      check_written(reply);
+      return true;
+    });
+  }
+
+  void put(const std::string& key, ByteView body, bool best_effort, const Cancel& cancel) override {
+    check_key(key);
+    S3Call call = upload(key, body, "no-cache");
+    const auto attempt = [&] { check_written(send_upload(call, cancel)); };
+    if (!best_effort) return retrying("write", key, cancel, attempt);
+    call.request.time_limit = kBestEffortTime;
+    try {
+      attempt();
+    } catch (const Error& error) {
+      if (error.code() == Code::kCancelled) throw;
+    }
+  }
+
+  void remove(const std::string& key, const Cancel& cancel) override {
+    check_key(key);
+    retrying("delete", key, cancel, [&] {
+      const S3Reply reply = client_.send({.key = key, .request = {.method = "DELETE"}}, cancel);
+      const bool deleted = reply.response.status < 300 && reply.response.body.empty();
+      if (!deleted && reply.error.code != "NoSuchKey") fail_call(reply);
+    });
+  }
+
+  std::vector<StoredObject> list(const std::string& prefix, const Cancel& cancel) override {
+    check_prefix(prefix);
+    const std::string& root = client_.bucket().prefix;
+    S3Call call = listing(prefix);
+    std::map<std::string, uint64_t> sizes;
+    std::set<std::string> tokens;
+    for (;;) {
+      const ListPage page =
+          retrying("list", prefix, cancel, [&] { return parse_page(client_.send(call, cancel)); });
+      for (const StoredObject& object : page.objects) {
+        if (object.key.starts_with(root + prefix))
+          sizes[object.key.substr(root.size())] = object.bytes;
+      }
+      if (page.next.empty()) break;
+      if (!tokens.insert(page.next).second) {
+        fail(Code::kUnavailable, "the listing of {} goes round in a circle", describe());
+      }
+      call.query["continuation-token"] = page.next;
+    }
+    std::vector<StoredObject> objects;
+    for (const auto& [key, bytes] : sizes) {
+      if (is_key(key)) objects.push_back({key, bytes});  // Not a console's folder marker, say.
+    }
+    return objects;
+  }
+
+  HttpResponse peek(const std::string& key, const Cancel& cancel) override {
+    return retrying("read", key, cancel, [&] { return client_.get_unsigned(key, cancel); });
+  }
+
+  [[nodiscard]] bool writable() const override { return true; }
+  [[nodiscard]] std::string describe() const override { return client_.bucket().describe(); }
+
+ private:
+  template <typename Attempt>
+  std::invoke_result_t<Attempt> retrying(std::string_view action, const std::string& key,
+                                         const Cancel& cancel, Attempt&& attempt) {
+    return with_context(fmt::format("cannot {} {}", action, client_.bucket().describe(key)),
+                        [&] { return with_retries(retries_, cancel, attempt); });
+  }
+
+  // A retry of a large upload asks first: the last try may have landed, or been refused by a
+  // server that hung up before its reason could be read.
+  S3Reply send_upload(S3Call& call, const Cancel& cancel) {
+    const S3Call this_try = call;
+    call.ask_before_sending = call.request.body.size() > kLargeBody;
+    return client_.send(this_try, cancel);
+  }
+
+  [[nodiscard]] S3Call listing(const std::string& prefix) const {
+    return {.query = {{"list-type", "2"}, {"prefix", client_.bucket().prefix + prefix}},
+            .request = {.max_bytes = kLargestListPage}};
+  }
+
+  // Empty if the key is absent.
+  std::optional<S3Reply> read(const S3Call& call, const Cancel& cancel) {
+    S3Reply reply = client_.send(call, cancel);
+    if (reply.error.code == "NoSuchKey") return std::nullopt;
+    if (reply.error.code == "AccessDenied" && hides_absence(reply.error, call.key, cancel))
+      return std::nullopt;
+    if (reply.response.status < 300) {
+      if (reply.response.header("etag").empty()) fail_not_s3(reply.response);
+      denial_means_absent_ = true;
+    }
+    return reply;
+  }
+
+  // AWS answers AccessDenied for a missing key when the caller may not list. That is taken as
+  // absence unless something shows that the read itself was refused.
+  bool hides_absence(const ServiceError& error, const std::string& key, const Cancel& cancel) {
+    const std::optional<Url>& endpoint = client_.bucket().endpoint;
+    if (endpoint && endpoint->host.ends_with(".r2.cloudflarestorage.com")) return false;
+    if (error.message.find("not authorized to perform") != std::string::npos) {
+      return error.message.find("s3:ListBucket") != std::string::npos;
+    }
+    if (denial_means_absent_) return true;
+    S3Call call = listing(key);
+    call.query["max-keys"] = "1";
+    const S3Reply reply = client_.send(call, cancel);
+    if (reply.error.code == "AccessDenied") {
+      denial_means_absent_ = true;
+      return true;
+    }
+    const ListPage page = parse_page(reply);
+    if (page.objects.empty() || page.objects.front().key != client_.bucket().prefix + key)
+      return true;
+    // It is there, but may have been created only since it was asked for.
+    const S3Call again{.key = key,
+                       .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
+    return client_.send(again, cancel).error.code != "AccessDenied";
+  }
+
+  RetryPolicy retries_;
+  aws::S3Client client_;
+  // Set once a read has worked or a listing was refused, when listing can tell no more.
+  std::atomic<bool> denial_means_absent_{false};
+};
+
+}  // namespace
+
+std::shared_ptr<RemoteStore> open_s3_store(const std::string& location,
+                                           const Environment& environment) {
+  const aws::Profile profile = aws::Profile::selected(environment);
+  HttpSettings settings = HttpSettings::from(environment);
+  if (environment.get("AWS_CA_BUNDLE").empty() && !profile.get("ca_bundle").empty()) {
+    settings.ca_bundle = profile.get("ca_bundle");
+  }
+  return std::make_shared<S3Store>(aws::Bucket::locate(location, environment, profile), environment,
+                                   std::move(settings));
+}
+
+}  // namespace pulse
