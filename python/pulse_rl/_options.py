@@ -1,0 +1,34 @@
+"""Checks of the options that several classes share."""
+
+import os
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.records import PathLike
+
+Trust: TypeAlias = PathLike | Iterable[PathLike] | None
+
+
+def key_files(trust: Trust) -> list[PathLike]:
+    if trust is None:
+        return []
+    files: list[PathLike] = [trust] if isinstance(trust, str | os.PathLike) else list(trust)
+    if not files:
+        raise InvalidArgumentError("trust names no key; pass None to accept unsigned versions")
+    return files
+
+
+def check_counts(**counts: float | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not count >= 0:
+            raise InvalidArgumentError(f"{name} must not be negative, and is {count}")
+
+
+def selector(
+    version: int | None, step: int | None, pin: str | None
+) -> tuple[int | None, int | None, str | None]:
+    if sum(choice is not None for choice in (version, step, pin)) > 1:
+        raise InvalidArgumentError("give at most one of version, step and pin")
+    check_counts(version=version, step=step)
+    return version, step, pin

@@ -1,0 +1,101 @@
+"""The plain values that calls take and return."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Codec: TypeAlias = Literal["context", "values", "values-lz4", "dense"]
+Framework: TypeAlias = Literal["torch", "numpy"]
+# A torch.Tensor or a numpy.ndarray.
+Tensor: TypeAlias = Any
+Weights: TypeAlias = "torch.nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+
+
+class TensorInfo(NamedTuple):
+    """A tensor as a checkpoint lists it. `dtype` is a safetensors name, such as "BF16"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class WholeTensor(NamedTuple):
+    name: str
+    tensor: Tensor
+
+
+class SparseChange(NamedTuple):
+    """New `values` at flat int64 `indices` (unsorted, none twice) of a tensor of `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    indices: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What garbage collection keeps restorable besides pins. `versions=None` keeps them all."""
+
+    versions: int | None = 100
+    anchors: int = 10
+
+
+@dataclass(frozen=True)
+class _Step:
+    codec: Codec
+    digest: str
+    sha256: str  # Of all weights; empty unless the writer asked for it.
+    bytes: int  # Stored for this step, without any anchor.
+    tensors: int
+    dense_bytes: int
+    elements: int
+    changed: int
+
+    @property
+    def share_changed(self) -> float:
+        return self.changed / self.elements if self.elements else 0.0
+
+
+@dataclass(frozen=True)
+class PatchInfo(_Step):
+    base_digest: str  # Empty if the patch needs no base.
+
+
+@dataclass(frozen=True)
+class VersionInfo(_Step):
+    stream_id: str
+    version: int
+    step: int
+    time_ms: int  # Of the commit, on the writer's clock, since the Unix epoch.
+    writer: str
+    metadata: dict[str, str]
+    signer: str  # The public key in hex; empty if unsigned.
+    full: bool  # Whether it needs no base.
+
+
+@dataclass(frozen=True)
+class Arrival(VersionInfo):
+    """A version, and how a reader came to it."""
+
+    anchor: int | None  # The full copy that it started from, if any.
+    from_seed: bool
+    repaired: bool  # What the reader held was found damaged.
+    patches: int
+    downloaded_bytes: int
+    seconds: dict[str, float]  # "plan", "download", "apply", "commit" and "lag".
+
+
+@dataclass(frozen=True)
+class GcReport:
+    head: int
+    patches: list[int]  # The versions whose patch is deleted.
+    anchors: list[int]  # The versions whose full copy is deleted.
+    objects: int
+    bytes: int
+    damaged_anchors: list[int]
