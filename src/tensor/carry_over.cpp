@@ -18,6 +18,16 @@ bool is_nfs_remnant(std::string_view name) {
          name.find_first_not_of("0123456789abcdef", 4) == std::string_view::npos;
 }
 
+// The new folder may be the twin of a read-only one.
+void move_into_any_folder(const fs::path& from, const fs::path& to) {
+  const fs::path folder = to.parent_path();
+  const auto status = entry_status(folder);
+  const bool opened = status && (status->st_mode & S_IWUSR) == 0 &&
+                      ::chmod(folder.c_str(), (status->st_mode & ALLPERMS) | S_IWUSR) == 0;
+  move_entry(from, to);
+  if (opened) ::chmod(folder.c_str(), status->st_mode & ALLPERMS);
+}
+
 class Sweeper {
  public:
   Sweeper(const fs::path& old, const fs::path& live, const Carried& carried,
@@ -37,7 +47,7 @@ class Sweeper {
       } else if (is_known) {
         remove_file(old_ / path);
       } else {
-        move_entry(old_ / path, new_home(path));
+        move_into_any_folder(old_ / path, new_home(path));
       }
       note_step(simulation_, "swept");
     }

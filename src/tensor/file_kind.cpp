@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "tensor/json_walk.h"
 #include "tensor/layout.h"
 #include "tensor/safetensors_header.h"
 
@@ -21,6 +22,13 @@ bool opens_pickle(std::string_view opening) {
          (opening.size() >= 2 && opening[0] == '\x80' && opening[1] >= 2 && opening[1] <= 5);
 }
 
+// From the first visible character; empty if `opening` is binary.
+std::string_view text_in(std::string_view opening) {
+  if (opening.find('\0') != std::string_view::npos) return {};
+  if (opening.starts_with(kByteOrderMark)) opening.remove_prefix(kByteOrderMark.size());
+  return opening.substr(std::min(opening.find_first_not_of(kJsonSpaces), opening.size()));
+}
+
 // Only for a file that is not safetensors, since a header's length can spell a pickle's magic.
 void refuse_known_kind(std::string_view opening, const std::string& name) {
   if (opens_pickle(opening)) {
@@ -32,17 +40,8 @@ void refuse_known_kind(std::string_view opening, const std::string& name) {
   if (opening.starts_with("GGUF")) {
     fail(Code::kUnsupported, "{} is a GGUF file; PULSE reads only safetensors", name);
   }
-  if (opening.starts_with("\xEF\xBB\xBF")) opening.remove_prefix(3);
-  opening.remove_prefix(std::min(opening.find_first_not_of(kJsonSpaces), opening.size()));
-  if (opening.starts_with("version https://git-lfs")) {
-    fail(Code::kCorrupt, "{} is a Git LFS pointer, not the weights; run `git lfs pull`", name);
-  }
-  if (opening.find('\0') != std::string_view::npos) return;
-  if (opening.starts_with('<')) {
-    fail(Code::kCorrupt,
-         "{} is an HTML or XML page, as a failed download leaves; download it again", name);
-  }
-  if (opening.starts_with('{')) {
+  refuse_placeholder(opening, name);
+  if (text_in(opening).starts_with('{')) {
     fail(Code::kCorrupt,
          "{} is JSON text, not safetensors; for an index or config, give its folder", name);
   }
@@ -50,11 +49,22 @@ void refuse_known_kind(std::string_view opening, const std::string& name) {
 
 }  // namespace
 
+void refuse_placeholder(std::string_view opening, std::string_view name) {
+  if (opening.empty())
+    fail(Code::kCorrupt, "{} is empty; its download or save did not finish", name);
+  const std::string_view text = text_in(opening.substr(0, kOpeningBytes));
+  if (text.starts_with("version https://git-lfs")) {
+    fail(Code::kCorrupt, "{} is a Git LFS pointer, not the file itself; run `git lfs pull`", name);
+  }
+  if (text.starts_with('<')) {
+    fail(Code::kCorrupt,
+         "{} is an HTML or XML page, as a failed download leaves; download it again", name);
+  }
+}
+
 Bytes read_header_bytes(const File& file) {
   const std::string name = quote(file.path().string());
   const uint64_t size = file.size();
-  if (size == 0) fail(Code::kCorrupt, "{} is empty; its download or save did not finish", name);
-
   const std::string opening = opening_of(file);
   if (opening.size() <= kLengthPrefixBytes) {
     refuse_known_kind(opening, name);

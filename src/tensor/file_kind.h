@@ -7,6 +7,10 @@ namespace pulse {
 // A safetensors file up to its first data byte. Refuses any other file, saying what it is.
 Bytes read_header_bytes(const File& file);
 
+// Refuses what a failed download leaves in a file's place: nothing, a Git LFS pointer or a web
+// page. `name` is ready for a message.
+void refuse_placeholder(std::string_view opening, std::string_view name);
+
 // Whether the file starts as torch.save or pickle would start it.
 bool is_pickle(const File& file);
 

@@ -106,7 +106,8 @@ bool is_step_folder(std::string_view name) {
 }
 
 bool is_training_state_folder(std::string_view name) {
-  return is_step_folder(name) || is_any(name, {"optimizer", "wandb", "__pycache__"}) ||
+  return is_step_folder(name) ||
+         is_any(name, {"optimizer", "wandb", "__pycache__", "lost+found"}) ||
          is_numbered(name, "optimizer") || is_numbered(name, "pytorch_model_fsdp");
 }
 

@@ -59,11 +59,16 @@ void sort_entries(const fs::path& root, const std::string& prefix, const DropRul
   }
 }
 
-// "a/model" for a/model.safetensors, its shards and its index; empty for other kinds of file.
-std::string weights_stem(std::string_view path) {
-  constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
-  if (path.ends_with(kIndexSuffix)) return std::string(path.substr(0, path.rfind(kIndexSuffix)));
-  if (!is_safetensors(path)) return "";
+// "a/model" for a/model.safetensors, its shards and its index, and "a/model.fp16" for those of a
+// variant. Nothing for other kinds of file.
+std::optional<std::string> weights_stem(std::string_view path) {
+  if (is_shard_index(path)) {
+    constexpr std::string_view kMark = ".safetensors.index";
+    const size_t mark = path.rfind(kMark);
+    const std::string_view tail = path.substr(mark + kMark.size());
+    return fmt::format("{}{}", path.substr(0, mark), tail.substr(0, tail.rfind(".json")));
+  }
+  if (!is_safetensors(path)) return std::nullopt;
   const std::optional<ShardName> shard = ShardName::parse(path);
   const std::string stem = shard ? shard->stem : std::string(path);
   return is_safetensors(stem) ? stem.substr(0, stem.rfind(kSafetensorsSuffix)) : stem;
@@ -72,19 +77,25 @@ std::string weights_stem(std::string_view path) {
 class Replacement {
  public:
   Replacement(const fs::path& folder, const std::vector<FileEntry>& files,
-              TargetFolder::Unrecorded unrecorded)
-      : folder_(folder), record_(FolderRecord::read(folder)) {
-    const bool record_is_damaged = !record_ && entry_status(folder / kRecordName);
+              std::set<std::string> claimed, TargetFolder::Unrecorded unrecorded)
+      : folder_(folder), owned_(std::move(claimed)) {
+    const std::optional<FolderRecord> record = FolderRecord::read(folder);
+    if (record) {
+      for (const auto& file : record->files) owned_.insert(file.first);
+    }
+    const bool record_is_damaged = !record && entry_status(folder / kRecordName);
     may_replace_ = unrecorded == TargetFolder::Unrecorded::kReplace || record_is_damaged;
     for (const FileEntry& file : files) add(file);
   }
 
   [[nodiscard]] bool drops(const std::string& path, const struct stat& status) const {
-    if (path == kRecordName || (record_ && record_->files.contains(path))) return true;
+    if (path == kRecordName || owned_.contains(path)) return true;
     const auto file = files_.find(path);
     const bool in_the_way = file != files_.end() || folders_.contains(path);
-    if (!in_the_way && !stems_.contains(weights_stem(path))) return false;
-    if (may_replace_ || S_ISLNK(status.st_mode)) return true;
+    const std::optional<std::string> stem = weights_stem(path);
+    const bool superseded = in_the_way || (stem && stems_.contains(*stem));
+    if (!superseded && !(stem && rival_stems_.contains(*stem))) return false;
+    if (superseded && (may_replace_ || S_ISLNK(status.st_mode))) return true;
     if (file != files_.end() && is_identical(*file->second, status)) return true;
     fail(Code::kInvalidArgument,
          "{} was not written by PULSE, and would be {}; move or delete it, or use another folder",
@@ -106,10 +117,11 @@ class Replacement {
       folders_.insert(above.string());
     }
     if (!file.holds_tensors) return;
-    const std::string stem = weights_stem(file.path);
+    const std::string stem = *weights_stem(file.path);
     stems_.insert(stem);
-    // Loaders look for "model" first. An adapter, though, belongs beside its base model.
-    if (name_part(stem) != "adapter_model") stems_.insert(std::string(folder_part(stem)) + "model");
+    // An adapter belongs beside its base model.
+    if (name_part(stem) != "adapter_model")
+      rival_stems_.insert(std::string(folder_part(stem)) + "model");
   }
 
   [[nodiscard]] bool is_identical(const FileEntry& file, const struct stat& status) const {
@@ -119,18 +131,21 @@ class Replacement {
   }
 
   fs::path folder_;
-  std::optional<FolderRecord> record_;
+  std::set<std::string> owned_;
   bool may_replace_ = false;
   std::map<std::string, const FileEntry*> files_;
   std::set<std::string> folders_;
   std::set<std::string> stems_;
+  // Weights that a loader would pick before the new ones, but that may be another model's.
+  std::set<std::string> rival_stems_;
 };
 
 }  // namespace
 
 FolderPlan plan_replacement(const fs::path& folder, const std::vector<FileEntry>& files,
+                            const std::set<std::string>& claimed,
                             TargetFolder::Unrecorded unrecorded) {
-  const Replacement replacement(folder, files, unrecorded);
+  const Replacement replacement(folder, files, claimed, unrecorded);
   FolderPlan plan;
   sort_entries(
       folder, "",

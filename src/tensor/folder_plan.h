@@ -12,8 +12,10 @@ struct FolderPlan {
   std::vector<std::string> kept;  // A folder comes after its contents.
 };
 
-// For a commit of `files`, which are sorted. Changes nothing, and throws if it must be refused.
+// For a commit of `files`, with `claimed` taken as recorded. Changes nothing, and throws if the
+// commit must be refused.
 FolderPlan plan_replacement(const fs::path& folder, const std::vector<FileEntry>& files,
+                            const std::set<std::string>& claimed,
                             TargetFolder::Unrecorded unrecorded);
 
 FolderPlan plan_to_keep_all(const fs::path& folder);

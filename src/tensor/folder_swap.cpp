@@ -43,7 +43,9 @@ std::string generation_at(const fs::path& path) {
 }  // namespace
 
 struct FolderSwap::Journal {
-  uint64_t staged_inode = 0;  // After an exchange, the staged folder's name holds the old folder.
+  // After an exchange, the staged folder's name holds the old folder. 0 for a swap by renames,
+  // since the file systems that need those may number their inodes afresh at each mount.
+  uint64_t staged_inode = 0;
   std::string old_generation;
   std::string new_generation;
   Carried carried;
@@ -189,6 +191,7 @@ void FolderSwap::swap_by_renames(Journal journal, bool use_link) {
       ::symlink(generation.c_str(), (work_ / kLink).c_str()) == 0) {
     journal.new_generation = generation;
   }
+  journal.staged_inode = 0;
   save(journal);
   fs::path incoming = staged();
   if (!journal.new_generation.empty()) {
@@ -210,7 +213,9 @@ void FolderSwap::settle() {
     const Journal journal =
         with_context(quote(path.string()), [&] { return Journal::decode(*bytes); });
     const auto in_staging = entry_status(staged());
-    if (entry_status(work_ / kLink) || (in_staging && in_staging->st_ino == journal.staged_inode)) {
+    const bool still_staged =
+        in_staging && (journal.staged_inode == 0 || in_staging->st_ino == journal.staged_inode);
+    if (still_staged || entry_status(work_ / kLink)) {
       undo(journal);
     } else if (!journal.old_generation.empty()) {
       retire(target_.parent_path() / journal.old_generation, journal.carried);

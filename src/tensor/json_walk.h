@@ -6,6 +6,8 @@
 
 namespace pulse {
 
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 // One value in a JSON text, or the end of an object or array. Views last only for the call.
 struct JsonEvent {
   enum class Kind { kObject, kArray, kEnd, kString, kUnsigned, kNull, kOther };

@@ -240,6 +240,9 @@ SafetensorsHeader parse_header(ByteView content) {
   }
   const std::string_view json = text_of(in.raw(length));
   in.expect_end();
+  // The JSON parser would skip it, and then no loader could read the file.
+  if (json.starts_with(kByteOrderMark))
+    fail(Code::kCorrupt, "the header starts with a byte order mark");
 
   HeaderReader reader;
   walk_json(json, "the header", [&](const JsonEvent& event) { reader.visit(event); });

@@ -1,6 +1,7 @@
 #include "tensor/shard_index.h"
 
 #include "base/fail.h"
+#include "tensor/file_kind.h"
 #include "tensor/file_names.h"
 #include "tensor/json_walk.h"
 
@@ -10,10 +11,15 @@ std::set<std::string> indexed_files(const FileEntry& index) {
   using Kind = JsonEvent::Kind;
   const std::string subject = "the index " + quote(index.path);
   const std::string folder(folder_part(index.path));
+  const std::string_view json = text_of(*index.content);
+  refuse_placeholder(json, subject);
+  if (json.starts_with("\xFF\xFE") || json.starts_with("\xFE\xFF")) {
+    fail(Code::kCorrupt, "{} is UTF-16 text, which loaders cannot read; save it as UTF-8", subject);
+  }
   std::set<std::string> files;
   bool in_map = false;
   bool has_map = false;
-  walk_json(text_of(*index.content), subject, [&](const JsonEvent& event) {
+  walk_json(json, subject, [&](const JsonEvent& event) {
     if (event.depth == 1) {
       in_map = event.key == "weight_map" && event.kind == Kind::kObject;
       has_map |= in_map;

@@ -116,6 +116,10 @@ class OpenTargetFolder final : public TargetFolder {
     move_entry(work_ / kRecordName, path_ / kRecordName);
   }
 
+  void claim(const Layout& layout) override {
+    for (const FileEntry& file : layout.files()) claimed_.insert(file.path);
+  }
+
   fs::path scratch() override {
     make_folders(work_ / kScratch);
     return work_ / kScratch;
@@ -124,7 +128,7 @@ class OpenTargetFolder final : public TargetFolder {
   fs::path stage(const Layout& layout, Unrecorded unrecorded) override {
     staging_.reset();
     swap_.settle();
-    plan_replacement(path_, layout.files(), unrecorded);
+    plan_replacement(path_, layout.files(), claimed_, unrecorded);
     make_folders(swap_.staged());
     // Now, so that new files inherit the group and access lists that they would in the target.
     copy_folder_attributes(path_ / "", swap_.staged());
@@ -142,7 +146,9 @@ class OpenTargetFolder final : public TargetFolder {
         replace_file(swap_.staged() / kRecordName, next.encode(), Durability::kSurvivesProcess);
       }
       // Planned afresh: the user may have added files while the weights were being written.
-      swap_.swap(plan_replacement(path_, staging.files, staging.unrecorded), notes.has_value());
+      swap_.swap(plan_replacement(path_, staging.files, claimed_, staging.unrecorded),
+                 notes.has_value());
+      claimed_.clear();
     } catch (const Error&) {
       swap_.settle();
       throw;
@@ -168,6 +174,7 @@ class OpenTargetFolder final : public TargetFolder {
   File lock_;
   FolderSwap swap_;
   pid_t owner_ = ::getpid();
+  std::set<std::string> claimed_;
   std::optional<Staging> staging_;
 };
 

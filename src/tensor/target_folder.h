@@ -42,6 +42,9 @@ class TargetFolder {
   [[nodiscard]] virtual bool looks_intact() const = 0;
   // Records the files of `layout`, which the caller has verified in the folder, as the checkpoint.
   virtual void adopt(const Layout& layout, const std::map<std::string, std::string>& notes) = 0;
+  // Lets the next commit delete the files of `layout`, which the caller has read from the folder,
+  // as if they were recorded. Writes nothing.
+  virtual void claim(const Layout& layout) = 0;
 
   // A folder beside the target, on its file system, whose files outlive a killed process.
   virtual fs::path scratch() = 0;
