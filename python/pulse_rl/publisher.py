@@ -203,7 +203,7 @@ class Publisher:
     def close(self) -> None:
         """Flushes, and frees the copy of the weights. Ctrl-C drops what is not yet committed."""
         self._finalizer.cancel()
-        self._sender.release()
+        self._sender.staging.release()
         _close(self._session, self._team, grace=None)
 
     def __enter__(self) -> "Publisher":

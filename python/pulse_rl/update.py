@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from pulse_rl import _core
-from pulse_rl._arrays import byte_size, default_framework, from_bytes, native_shape
+from pulse_rl._arrays import choose_framework, from_bytes, library_shape
+from pulse_rl._arrays.dtypes import byte_size
 from pulse_rl._session import Session
 from pulse_rl._writing import Writer, sparse_windows
 from pulse_rl.errors import InvalidArgumentError, NotFoundError
@@ -85,7 +86,7 @@ class Update:
                     "a subscriber with no mirror and no target cannot rebuild whole tensors; "
                     "use changes() or apply_to()"
                 )
-        kind = framework or default_framework()
+        kind = choose_framework(framework)
         return self._iterate(wanted, lambda index: [self._whole(index, kind)])
 
     def changes(
@@ -97,7 +98,7 @@ class Update:
         """
         with self._use() as (_, native):
             wanted = [index for index in range(len(self.layout)) if native.change(index) != "none"]
-        kind = framework or default_framework()
+        kind = choose_framework(framework)
         return self._iterate(wanted, lambda index: self._changes(index, kind))
 
     def tensor(self, name: str, *, framework: Framework | None = None) -> Tensor:
@@ -106,7 +107,7 @@ class Update:
         index = bisect_left(self.layout, stored.encode(), key=lambda info: info.name.encode())
         if index == len(self.layout) or self.layout[index].name != stored:
             raise NotFoundError(f"version {self.version} has no tensor {name!r}")
-        return self._whole(index, framework or default_framework()).tensor
+        return self._whole(index, choose_framework(framework)).tensor
 
     def files(self) -> dict[str, bytes]:
         """The version's side files, such as config.json."""
@@ -170,7 +171,7 @@ class Update:
         with self._use() as (_, native):
             native.read(index, 0, data)
         tensor = from_bytes(data, info.dtype, framework)
-        return WholeTensor(info.name, tensor.reshape(native_shape(info, framework)))
+        return WholeTensor(info.name, tensor.reshape(library_shape(info)))
 
     def _changes(self, index: int, framework: Framework) -> Iterator[SparseChange | WholeTensor]:
         with self._use() as (_, native):
@@ -185,7 +186,7 @@ class Update:
             if len(indices):
                 yield SparseChange(
                     info.name,
-                    native_shape(info, framework),
+                    library_shape(info),
                     from_bytes(indices.view(np.uint8), "I64", framework),
                     from_bytes(values, info.dtype, framework),
                 )

@@ -1,0 +1,61 @@
+"""Tensors of PyTorch and NumPy behind one interface. PyTorch is imported only if it is in use."""
+
+import sys
+
+import numpy as np
+
+from pulse_rl._arrays.array import Array, HostBytes
+from pulse_rl._arrays.dtypes import byte_size, is_packed
+from pulse_rl._arrays.numpy_array import NumpyArray, numpy_dtype
+from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.records import Framework, Tensor, TensorInfo
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_distributed_tensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def wrap(name: str, tensor: Tensor, cast: str | None = None) -> Array:
+    if is_torch_tensor(tensor):
+        from pulse_rl._arrays.torch_array import TorchArray
+
+        return TorchArray(name, tensor, cast)
+    if isinstance(tensor, np.ndarray | np.generic):
+        return NumpyArray(name, np.asarray(tensor), cast)
+    raise InvalidArgumentError(
+        f"{name!r} is a {type(tensor).__name__}, not a PyTorch tensor or a NumPy array"
+    )
+
+
+def choose_framework(framework: Framework | None) -> Framework:
+    if framework not in (None, "torch", "numpy"):
+        raise InvalidArgumentError(f'framework is "torch" or "numpy", not {framework!r}')
+    return framework or ("torch" if sys.modules.get("torch") else "numpy")
+
+
+def from_bytes(data: HostBytes, dtype: str, framework: Framework) -> Tensor:
+    """A flat tensor over `data`."""
+    if framework == "numpy":
+        return data.view(numpy_dtype(dtype))
+    import torch
+
+    from pulse_rl._arrays.torch_array import torch_dtype
+
+    if not len(data):
+        return torch.empty(0, dtype=torch_dtype(dtype))
+    return torch.from_numpy(data).view(torch_dtype(dtype))
+
+
+def library_shape(info: TensorInfo) -> tuple[int, ...]:
+    """The shape of the tensor in PyTorch or NumPy, where a packed dtype comes as bytes."""
+    if not is_packed(info.dtype):
+        return info.shape
+    if info.dtype == "F4" and info.shape[-1] % 2 == 0:
+        return (*info.shape[:-1], info.shape[-1] // 2)
+    return (byte_size(info),)

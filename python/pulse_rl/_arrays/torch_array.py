@@ -1,0 +1,133 @@
+"""PyTorch tensors, on any device."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pulse_rl._arrays.array import FINGERPRINT_PIECE_BYTES, Array, HostBytes, Memory
+from pulse_rl._arrays.dtypes import library_dtype, stored_dtype, stored_shape
+from pulse_rl.errors import InvalidArgumentError, UnsupportedError
+from pulse_rl.records import Tensor, TensorInfo
+
+_LANES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def torch_dtype(stored: str) -> torch.dtype:
+    """Bytes, for a dtype that PyTorch lacks."""
+    return getattr(torch, library_dtype(stored) or "uint8", torch.uint8)
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def memory_identity(tensor: torch.Tensor) -> Hashable:
+    if tensor.numel() == 0 or tensor.data_ptr() == 0:
+        return id(tensor)
+    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+class TorchArray(Array):
+    def __init__(self, name: str, tensor: torch.Tensor, cast: str | None) -> None:
+        _check_readable(name, tensor)
+        own = stored_dtype(tensor.dtype, name)
+        super().__init__(TensorInfo(name, cast or own, stored_shape(tuple(tensor.shape), own)))
+        self._tensor = tensor.detach()
+        self._dtype = tensor.dtype if cast is None else torch_dtype(cast)
+        # PyTorch applies a conjugation or a negation lazily.
+        self._lazy = tensor.is_conj() or tensor.is_neg()
+        self._converts = self._dtype != tensor.dtype or self._lazy
+
+    def memory(self) -> Memory | None:
+        tensor = self._tensor
+        if self._converts or not on_host(tensor) or not tensor.is_contiguous():
+            return None
+        # By DLPack, as `numpy()` would forbid FSDP and sleeping engines to resize the storage.
+        return _flat(tensor).view(torch.uint8) if self.nbytes else np.empty(0, np.uint8)
+
+    def tensor(self) -> Tensor:
+        return self._tensor.to(self._dtype)
+
+    def identity(self) -> Hashable:
+        return memory_identity(self._tensor)
+
+    def writable(self) -> bool:
+        tensor = self._tensor
+        if tensor.is_contiguous():
+            return not self._lazy
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        return not self._lazy and not any(size > 1 and step == 0 for size, step in steps)
+
+    def wants_pinned_memory(self) -> bool:
+        return self._tensor.is_cuda
+
+    def read(self, offset: int, out: HostBytes) -> None:
+        source = _at_least_1d(self._tensor) if self._converts else self._lanes()
+        dtype = self._dtype if self._converts else source.dtype
+        for block, part in self._blocks(source, offset, len(out)):
+            # A device casts before the transfer, which is then smaller.
+            piece = block if on_host(block) else block.to(dtype)
+            torch.from_numpy(out[part]).view(dtype).view(block.shape).copy_(piece)
+
+    @torch.inference_mode()
+    def write(self, offset: int, data: HostBytes) -> None:
+        for block, part in self._blocks(self._lanes(), offset, len(data)):
+            block.copy_(torch.from_numpy(data[part]).view(block.dtype).view(block.shape))
+
+    @torch.inference_mode()
+    def scatter(self, indices: NDArray[np.int64], values: HostBytes) -> None:
+        lanes = self._lanes()
+        where = torch.from_numpy(indices).to(lanes.device)
+        what = torch.from_numpy(values).view(lanes.dtype).to(lanes.device)
+        if lanes.dim() == 1:
+            lanes[where] = what
+        else:
+            lanes[torch.unravel_index(where, lanes.shape)] = what
+
+    def fingerprint(self) -> int:
+        lanes = self._lanes()
+        total = torch.zeros((), dtype=torch.int64, device=lanes.device)
+        for offset in range(0, self.nbytes, FINGERPRINT_PIECE_BYTES):
+            size = min(FINGERPRINT_PIECE_BYTES, self.nbytes - offset)
+            for block, _ in self._blocks(lanes, offset, size):
+                total += _word_sum(_flat(block.contiguous()))
+        return int(total)
+
+    def _lanes(self) -> torch.Tensor:
+        """The elements as integers, so that every dtype can be copied and indexed exactly."""
+        return _at_least_1d(self._tensor).view(_LANES[self.lane_bytes])
+
+
+def _flat(contiguous: torch.Tensor) -> torch.Tensor:
+    # `view(-1)` would keep the stride of a single element, which a view as bytes refuses.
+    return contiguous.as_strided((contiguous.numel(),), (1,))
+
+
+def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
+    return _flat(tensor) if tensor.is_contiguous() else tensor
+
+
+def _word_sum(lanes: torch.Tensor) -> torch.Tensor:
+    """In 64-bit words where it can, so that small changes of neighbours do not cancel."""
+    per_word = 8 // lanes.element_size()
+    if len(lanes) % per_word or lanes.storage_offset() % per_word:
+        return lanes.sum(dtype=torch.int64)
+    return lanes.view(torch.int64).sum()
+
+
+def _check_readable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise InvalidArgumentError(f"{name!r} is on the meta device; load or onload it first")
+    if hasattr(tensor, "ds_id"):
+        raise UnsupportedError(
+            f"{name!r} is partitioned by DeepSpeed ZeRO-3; pass an iterator that gathers each tensor"
+        )
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnsupportedError(
+            f"{name!r} is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})"
+        )
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise InvalidArgumentError(f"the storage of {name!r} has been freed")

@@ -1,0 +1,155 @@
+"""The names and shapes under which transformers saves a model.
+
+They can differ from the module's: it holds the experts of a layer in one tensor, for one. The
+conversion is traced once on meta tensors. Most results are views of a parameter, which need no
+copy, can be written to, and can be sent from a shard.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pulse_rl._arrays import is_distributed_tensor
+from pulse_rl._model.weight import Derived, Weight, Workspace
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    name: str
+    sources: tuple[str, ...]
+    result: torch.Tensor  # On the meta device.
+    is_view: bool  # Of its one source, were that contiguous.
+    is_source: bool
+
+
+_traced: "WeakKeyDictionary[torch.nn.Module, tuple[object, list[_Recipe]]]" = WeakKeyDictionary()
+
+
+def is_transformers_model(model: object) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def declared_ties(model: Any) -> list[re.Pattern[str]]:
+    """The names that transformers leaves out of a checkpoint when they are tied."""
+    keys = getattr(model, "all_tied_weights_keys", None) or model._tied_weights_keys or ()
+    return [re.compile(key) for key in keys]
+
+
+def saved_weights(model: Any, weights: dict[str, Weight]) -> dict[str, Weight]:
+    ignored = set(model._keys_to_ignore_on_save or ())
+    weights = {name: weight for name, weight in weights.items() if name not in ignored}
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:  # Before version 5, a model is saved as it is.
+        return weights
+    convert = partial(revert_weight_conversion, model)
+
+    layout = [(name, weight.value.shape, weight.value.dtype) for name, weight in weights.items()]
+    if model not in _traced or _traced[model][0] != layout:
+        _traced[model] = (layout, _trace(convert, weights))
+
+    saved = {}
+    conversions: dict[tuple[str, ...], Callable[[Workspace], dict[str, torch.Tensor]]] = {}
+    for recipe in _traced[model][1]:
+        source = weights[recipe.sources[0]]
+        if recipe.is_source:
+            value = source.value
+        elif recipe.is_view:
+            value = _view(recipe.result, source)
+        else:
+            sources = [weights[name] for name in recipe.sources]
+            shared = conversions.setdefault(recipe.sources, partial(_convert, convert, sources))
+            inputs = tuple(tensor for weight in sources for tensor in weight.inputs)
+            pick = partial(_pick, shared, recipe.name)
+            value = Derived(tuple(recipe.result.shape), recipe.result.dtype, inputs, pick)
+        saved[recipe.name] = replace(source, name=recipe.name, value=value)
+    return saved
+
+
+def _view(like: torch.Tensor, source: Weight) -> torch.Tensor | Derived:
+    def cut(whole: torch.Tensor) -> torch.Tensor:
+        whole = whole.detach().contiguous()
+        offset = whole.storage_offset() + like.storage_offset()
+        return whole.as_strided(like.shape, like.stride(), offset)
+
+    value = source.value
+    sharded = is_distributed_tensor(value)
+    if not sharded and not isinstance(value, Derived) and value.is_contiguous():
+        return cut(value)
+    offset = int(like.storage_offset()) if sharded and like.is_contiguous() else None
+    return Derived(
+        tuple(like.shape), like.dtype, source.inputs, lambda space: cut(space.whole(value)), offset
+    )
+
+
+def _convert(
+    convert: Callable[..., dict[str, torch.Tensor]], sources: list[Weight], space: Workspace
+) -> dict[str, torch.Tensor]:
+    return convert({weight.name: space.whole(weight.value) for weight in sources})
+
+
+def _pick(
+    conversion: Callable[[Workspace], dict[str, torch.Tensor]], name: str, space: Workspace
+) -> torch.Tensor:
+    return space.once(conversion)[name]
+
+
+def _trace(
+    convert: Callable[..., dict[str, torch.Tensor]], weights: dict[str, Weight]
+) -> list[_Recipe]:
+    stand_ins = {
+        name: torch.empty(weight.value.shape, dtype=weight.value.dtype, device="meta")
+        for name, weight in weights.items()
+    }
+    with _Tracer(stand_ins) as tracer:
+        results = convert(dict(stand_ins))
+    order = {name: position for position, name in enumerate(weights)}
+    recipes = []
+    for name, result in results.items():
+        sources = tuple(sorted(tracer.sources(result), key=order.__getitem__))
+        first = stand_ins[sources[0]]
+        is_view = result.untyped_storage() is first.untyped_storage() and result.dtype == first.dtype
+        recipes.append(_Recipe(name, sources, result, is_view, is_source=result is first))
+    # Those that share a source come together, so that it is gathered once.
+    return sorted(recipes, key=lambda recipe: order[recipe.sources[0]])
+
+
+class _Tracer(TorchFunctionMode):
+    """Follows which tensors each result comes from, and keeps views from being copied."""
+
+    def __init__(self, stand_ins: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._known = {id(tensor): (tensor, frozenset([name])) for name, tensor in stand_ins.items()}
+
+    def sources(self, tensor: torch.Tensor) -> frozenset[str]:
+        return self._known[id(tensor)][1] if id(tensor) in self._known else frozenset()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.contiguous:
+            return args[0]
+        if func is torch.Tensor.view and not isinstance(args[-1], torch.dtype):
+            func = torch.Tensor.reshape  # The caller counted on `contiguous`.
+        result = func(*args, **(kwargs or {}))
+        inputs = _tensors_in((args, tuple((kwargs or {}).values())))
+        sources = frozenset().union(*map(self.sources, inputs))
+        for tensor in _tensors_in(result):
+            self._known[id(tensor)] = (tensor, sources)
+        return result
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)

@@ -1,0 +1,77 @@
+"""A tensor of the checkpoint, which may not exist in memory yet."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pulse_rl._arrays import is_distributed_tensor, is_torch_tensor, wrap
+from pulse_rl._arrays.dtypes import stored_dtype, stored_shape
+from pulse_rl.records import Tensor, TensorInfo
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A tensor that is computed from the model's own when its turn comes."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    inputs: tuple[Tensor, ...]
+    compute: Callable[["Workspace"], Tensor]
+    # If it is just a run of the elements of its one input, where that run starts.
+    offset: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    value: Tensor | Derived
+    is_buffer: bool = False
+    cast: str | None = None  # The dtype to publish, if that is not the value's own.
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.value.inputs if isinstance(self.value, Derived) else (self.value,)
+
+    @property
+    def info(self) -> TensorInfo:
+        value = self.value
+        if not isinstance(value, Derived) and not is_torch_tensor(value):
+            return wrap(self.name, value, self.cast).info
+        own = stored_dtype(value.dtype, self.name)
+        return TensorInfo(self.name, self.cast or own, stored_shape(tuple(value.shape), own))
+
+    def identity(self) -> Hashable:
+        """Equal for tied weights."""
+        if isinstance(self.value, Derived) or is_distributed_tensor(self.value):
+            return id(self.value)
+        return wrap(self.name, self.value).identity()
+
+
+@dataclass
+class Workspace:
+    """Holds the whole inputs of one weight at a time, and what is computed from them."""
+
+    _whole: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _results: dict[int, tuple[object, Any]] = field(default_factory=dict)
+
+    def load(self, inputs: tuple[Tensor, ...]) -> None:
+        """Gathers the inputs that are sharded, which all their ranks must do in the same order."""
+        if self._whole.keys() == set(map(id, inputs)):
+            return
+        self._whole.clear()
+        self._results.clear()
+        for tensor in inputs:
+            whole = tensor.detach().full_tensor() if is_distributed_tensor(tensor) else tensor
+            self._whole[id(tensor)] = (tensor, whole)
+
+    def whole(self, value: Tensor | Derived) -> Tensor:
+        return value.compute(self) if isinstance(value, Derived) else self._whole[id(value)][1]
+
+    def once(self, compute: Callable[["Workspace"], _T]) -> _T:
+        """Shares a computation among the weights that have these inputs."""
+        if id(compute) not in self._results:
+            self._results[id(compute)] = (compute, compute(self))
+        result: _T = self._results[id(compute)][1]
+        return result

@@ -1,0 +1,1 @@
+"""Divides the work of publishing among the ranks of a trainer."""

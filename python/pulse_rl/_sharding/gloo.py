@@ -1,0 +1,103 @@
+"""The C++ library's Collective, over gloo."""
+
+import ctypes
+import time
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from pulse_rl import _core
+from pulse_rl.errors import CancelledError, InvalidArgumentError, UnavailableError
+
+FOREGROUND = 0
+_CHANNELS = 3
+# In the background, ranks wait for each other's uploads. A rank that dies is noticed at once.
+_BACKGROUND_TIMEOUT = timedelta(days=1)
+
+
+class GlooCollective:
+    """One gloo group for each channel, so that none interleaves with training's collectives.
+
+    The groups are not registered with torch.distributed, so uploads can still be committed after
+    `destroy_process_group`, and ranks outside `group` take no part in making them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise InvalidArgumentError(f"group must be a process group of this rank, not {group!r}")
+        self.rank = group.rank()
+        self.size = group.size()
+        self.cancel = _core.Cancel()  # Of the foreground call in progress.
+        self._broken: str | None = None
+        # The store's server may be in this process, and must outlive the default group.
+        self._store = group.get_group_store()
+        serial = self._store.add(f"pulse/publishers/{self.rank}", 1)
+        self._groups: list[Any] = [
+            dist.ProcessGroupGloo(
+                dist.PrefixStore(f"pulse/{serial}/{channel}", self._store),
+                self.rank,
+                self.size,
+                timedelta(seconds=timeout) if channel == FOREGROUND else _BACKGROUND_TIMEOUT,
+            )
+            for channel in range(_CHANNELS)
+        ]
+
+    def gather(self, channel: int, message: bytes) -> list[bytes]:
+        group = self._group(channel)
+        sizes = torch.zeros(self.size, dtype=torch.int64)
+        sizes[self.rank] = len(message)
+        self._wait(channel, group.allreduce([sizes]))
+        padded = _padded(message, int(sizes.max()))
+        received = [torch.empty_like(padded) for _ in range(self.size if self.rank == 0 else 0)]
+        self._wait(channel, group.gather([received] if received else [], [padded], _gather_to_0()))
+        return [data[:size].numpy().tobytes() for data, size in zip(received, sizes, strict=False)]
+
+    def broadcast(self, channel: int, message: bytes) -> bytes:
+        group = self._group(channel)
+        size = torch.tensor([len(message)])
+        self._wait(channel, group.broadcast([size]))
+        data = _padded(message if self.rank == 0 else b"", int(size))
+        self._wait(channel, group.broadcast([data]))
+        return data[: int(size)].numpy().tobytes()
+
+    def close(self) -> None:
+        self._broken = self._broken or "the publisher is closed"
+        self._groups = []
+
+    def _group(self, channel: int) -> Any:
+        groups = self._groups
+        if self._broken is not None:
+            raise UnavailableError(f"the ranks have lost touch: {self._broken}")
+        return groups[channel]
+
+    def _wait(self, channel: int, work: Any) -> None:
+        # Gloo's own wait cannot be interrupted.
+        pause = 20e-6
+        while not work.is_completed():
+            if self._broken is not None or self.cancel.cancelled():
+                self._broken = self._broken or f"rank {self.rank} was interrupted"
+                # Destroying the group would wait for the work, and so hold up the exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._groups[channel]))
+                raise CancelledError(self._broken)
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.02)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self._broken = self._broken or f"another rank died or did not join in time ({error})"
+            raise UnavailableError(self._broken) from None
+
+
+def _padded(message: bytes, size: int) -> torch.Tensor:
+    data = np.zeros(max(size, 1), np.uint8)
+    data[: len(message)] = np.frombuffer(message, np.uint8)
+    return torch.from_numpy(data)
+
+
+def _gather_to_0() -> Any:
+    options = dist.GatherOptions()
+    options.rootRank = 0
+    return options

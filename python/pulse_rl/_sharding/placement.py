@@ -1,0 +1,89 @@
+"""Which bytes of a weight this rank can send."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+from pulse_rl._arrays import is_distributed_tensor, wrap
+from pulse_rl._arrays.array import Array
+from pulse_rl._arrays.dtypes import byte_size, lane_bytes
+from pulse_rl._model.weight import Derived, Weight, Workspace
+from pulse_rl.records import Tensor, TensorInfo
+
+
+@dataclass(frozen=True)
+class Part:
+    """The bytes [begin, end) of a weight."""
+
+    weight: Weight
+    info: TensorInfo
+    begin: int
+    end: int
+    local: Tensor | None  # Those elements; None if they are gathered or computed first.
+
+    @property
+    def is_held(self) -> bool:
+        """False for an empty shard of a tensor that is not empty."""
+        return self.begin < self.end or byte_size(self.info) == 0
+
+    def array(self, space: Workspace) -> Array:
+        tensor = space.whole(self.weight.value) if self.local is None else self.local
+        return wrap(self.weight.name, tensor, self.weight.cast)
+
+
+def locate(weight: Weight, whole: bool) -> Part | None:
+    """None if this rank holds none of the weight's inputs. With `whole`, shards are gathered."""
+    info, value = weight.info, weight.value
+    sharded = [tensor for tensor in weight.inputs if is_distributed_tensor(tensor)]
+    if any(tensor.device_mesh.get_coordinate() is None for tensor in sharded):
+        return None
+    if not sharded:
+        return Part(weight, info, 0, byte_size(info), None if isinstance(value, Derived) else value)
+
+    offset = value.offset if isinstance(value, Derived) else 0
+    rows = None if whole or offset is None else _local_rows(sharded[0])
+    if rows is None or offset is None:
+        return Part(weight, info, 0, byte_size(info), None)
+    local = sharded[0].detach().to_local()
+    first = rows.start * math.prod(sharded[0].shape[1:]) - offset
+    begin = max(first, 0)
+    end = max(begin, min(first + local.numel(), math.prod(value.shape)))
+    if end - begin != local.numel():
+        local = local.reshape(-1)[begin - first : end - first]
+    lane = lane_bytes(info.dtype)
+    return Part(weight, info, begin * lane, end * lane, local)
+
+
+def is_spread(weight: Weight) -> bool:
+    """Whether reading the weight takes other ranks."""
+    return any(is_distributed_tensor(t) and t.device_mesh.size() > 1 for t in weight.inputs)
+
+
+def sends_unplanned(part: Part) -> bool:
+    """Picks, without a word with the others, one of the ranks that hold a part of a DTensor."""
+    tensor = next(filter(is_distributed_tensor, part.weight.inputs), None)
+    if tensor is None:
+        return True
+    mesh, choice = tensor.device_mesh, zlib.crc32(part.weight.name.encode())
+    for axis, placement in enumerate(tensor.placements):
+        if part.local is None or placement.is_replicate() or part.begin == part.end:
+            choice, chosen = divmod(choice, mesh.size(axis))
+            if mesh.get_coordinate()[axis] != chosen:
+                return False
+    return True
+
+
+def _local_rows(tensor: Tensor) -> range | None:
+    """The rows that this rank holds, if every rank holds a run of whole rows."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh = tensor.device_mesh
+    rows = range(tensor.shape[0] if tensor.dim() else 1)
+    for axis, placement in enumerate(tensor.placements):
+        if mesh.size(axis) == 1 or type(placement) is Replicate:
+            continue
+        if type(placement) is not Shard or placement.dim != 0:
+            return None
+        share, position = -(-len(rows) // mesh.size(axis)), mesh.get_coordinate()[axis]
+        rows = rows[position * share : (position + 1) * share]
+    return rows
