@@ -3,6 +3,7 @@ project(pulse VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Lossless sparse weight synchronisation for RL post-training")
 
 option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(PULSE_PYTHON "Build the Python extension (needs nanobind)" OFF)
 option(PULSE_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(PULSE_WERROR "Treat warnings as errors" OFF)
@@ -40,6 +41,9 @@ target_include_directories(pulse_internal INTERFACE src)
 target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})
 
 add_subdirectory(cli)
+if(PULSE_PYTHON)
+  add_subdirectory(python)
+endif()
 if(PULSE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -1,0 +1,22 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(pulse_python NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(pulse_python PRIVATE pulse)
+# Other extensions in the process may hold their own copies of the static libraries.
+target_link_options(pulse_python PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_options(nanobind-static PRIVATE -w)
+set_target_properties(pulse_python PROPERTIES OUTPUT_NAME _core)
+
+if(SKBUILD)
+  install(TARGETS pulse_python LIBRARY DESTINATION pulse_rl COMPONENT wheel)
+  install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pulse DESTINATION ${SKBUILD_SCRIPTS_DIR}
+          COMPONENT wheel)
+else()
+  # Beside the sources, so that PYTHONPATH=python gives the whole package.
+  set_target_properties(pulse_python PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/pulse_rl)
+endif()

@@ -1,0 +1,126 @@
+#include "convert.h"
+
+namespace pulse::python {
+namespace {
+
+template <typename Buffer>
+auto span_of(const Buffer& buffer) {
+  if (buffer.size() > 1 && buffer.stride(0) != 1) {
+    throw Error(Code::kInvalidArgument, "a buffer of bytes is not contiguous");
+  }
+  return std::span(buffer.data(), buffer.size());
+}
+
+template <typename View, typename Tensors>
+std::vector<View> tensor_views(const Tensors& tensors) {
+  std::vector<View> views;
+  views.reserve(tensors.size());
+  for (const auto& [fields, buffer] : tensors) views.push_back({to_info(fields), span_of(buffer)});
+  return views;
+}
+
+template <typename Step>
+Record step_record(const Step& step) {
+  nb::dict record;
+  record["codec"] = codec_name(step.codec);
+  record["digest"] = step.digest;
+  record["sha256"] = step.sha256;
+  record["bytes"] = step.bytes;
+  record["tensors"] = step.counts.tensors;
+  record["dense_bytes"] = step.counts.dense_bytes;
+  record["elements"] = step.counts.elements;
+  record["changed"] = step.counts.changed;
+  return nb::borrow<Record>(record);
+}
+
+}  // namespace
+
+ByteView view_of(const ReadBuffer& buffer) { return span_of(buffer); }
+MutableByteView view_of(const WriteBuffer& buffer) { return span_of(buffer); }
+
+std::vector<TensorView> views_of(const ReadTensors& tensors) {
+  return tensor_views<TensorView>(tensors);
+}
+
+std::vector<MutableTensorView> views_of(const WriteTensors& tensors) {
+  return tensor_views<MutableTensorView>(tensors);
+}
+
+TensorInfo to_info(const InfoTuple& fields) {
+  const auto& [name, dtype, shape] = fields;
+  const std::optional<Dtype> parsed = parse_dtype(dtype);
+  if (!parsed) throw Error(Code::kUnsupported, name + " has the unknown dtype " + dtype);
+  return {name, *parsed, shape};
+}
+
+Codec to_codec(const std::string& name) {
+  const std::optional<Codec> codec = parse_codec(name);
+  if (!codec) {
+    throw Error(Code::kInvalidArgument,
+                "the codec is context, values, values-lz4 or dense, not '" + name + "'");
+  }
+  return *codec;
+}
+
+Bytes to_bytes(const nb::bytes& bytes) {
+  const auto* data = static_cast<const uint8_t*>(bytes.data());
+  return {data, data + bytes.size()};
+}
+
+Trust to_trust(const std::vector<Path>& key_files) {
+  Trust trust;
+  for (const Path& file : key_files) {
+    for (const PublicKey& key : PublicKey::load(file)) trust.keys.push_back(key);
+  }
+  return trust;
+}
+
+std::optional<SigningKey> to_key(const std::optional<Path>& file) {
+  if (!file) return std::nullopt;
+  return SigningKey::load(*file);
+}
+
+nb::str to_text(std::string_view text) {
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "replace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+nb::bytes to_python(ByteView bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+Record to_python(const PatchInfo& info) {
+  Record record = step_record(info);
+  record["base_digest"] = info.base_digest;
+  return record;
+}
+
+Record to_python(const VersionInfo& info) {
+  Record record = step_record(info);
+  record["stream_id"] = info.stream_id;
+  record["version"] = info.version;
+  record["step"] = info.step;
+  record["time_ms"] = info.time_ms;
+  record["writer"] = info.writer;
+  record["metadata"] = info.metadata;
+  record["signer"] = info.signer;
+  record["full"] = info.full;
+  return record;
+}
+
+Record to_python(const Arrival& arrival) {
+  Record record = to_python(arrival.info);
+  record["anchor"] = arrival.anchor;
+  record["from_seed"] = arrival.from_seed;
+  record["repaired"] = arrival.repaired;
+  record["patches"] = arrival.patches;
+  record["downloaded_bytes"] = arrival.bytes;
+  record["seconds"] = std::map<std::string, double>{{"plan", arrival.plan.count()},
+                                                    {"download", arrival.download.count()},
+                                                    {"apply", arrival.apply.count()},
+                                                    {"commit", arrival.commit.count()},
+                                                    {"lag", arrival.lag.count()}};
+  return record;
+}
+
+}  // namespace pulse::python

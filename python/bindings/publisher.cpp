@@ -1,0 +1,199 @@
+#include "pulse/publisher.h"
+
+#include "topics.h"
+
+namespace pulse::python {
+namespace {
+
+using ShardTuple = std::tuple<InfoTuple, uint64_t, uint64_t>;
+using PieceTuple = std::tuple<ShardTuple, uint64_t, ReadBuffer>;
+
+Shard to_shard(const ShardTuple& fields) {
+  return {to_info(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
+}
+
+// Forwards to a pulse_rl._sharding.gloo.GlooCollective.
+class PythonCollective final : public Collective {
+ public:
+  explicit PythonCollective(const nb::object& object)
+      : object_(share(object)),
+        rank_(nb::cast<unsigned>(object.attr("rank"))),
+        size_(nb::cast<unsigned>(object.attr("size"))) {}
+
+  [[nodiscard]] unsigned rank() const override { return rank_; }
+  [[nodiscard]] unsigned size() const override { return size_; }
+
+  std::vector<Bytes> gather(Channel channel, Bytes message) override {
+    std::vector<Bytes> messages;
+    call_python([&] {
+      for (const nb::handle received : call("gather", channel, message)) {
+        messages.push_back(to_bytes(nb::cast<nb::bytes>(received)));
+      }
+    });
+    return messages;
+  }
+
+  Bytes broadcast(Channel channel, Bytes message) override {
+    call_python(
+        [&] { message = to_bytes(nb::cast<nb::bytes>(call("broadcast", channel, message))); });
+    return message;
+  }
+
+ private:
+  [[nodiscard]] nb::object call(const char* method, Channel channel, ByteView message) const {
+    return object_->attr(method)(static_cast<int>(channel), to_python(message));
+  }
+
+  std::shared_ptr<nb::object> object_;
+  unsigned rank_;
+  unsigned size_;
+};
+
+Record wait_for_commit(const Receipt& receipt, std::optional<double> timeout) {
+  Token token;
+  if (timeout) token.cancel_after(*timeout);
+  try {
+    return to_python(interruptible(token, [&] { return receipt.wait(token.get()); }).info);
+  } catch (const Error& error) {
+    if (error.code() != Code::kCancelled || !token.get().cancelled()) throw;
+    throw Error(Code::kTimeout,
+                "version " + std::to_string(receipt.info().version) + " is not committed yet");
+  }
+}
+
+// Ends with `finish` or `abandon`, however long a traceback keeps the Python object.
+class OpenDraft {
+ public:
+  OpenDraft(Draft draft, Token token)
+      : draft_(make_owned<Draft>(std::move(draft))), token_(std::move(token)) {}
+
+  void add(const std::vector<PieceTuple>& tuples) {
+    std::vector<Piece> pieces;
+    pieces.reserve(tuples.size());
+    for (const auto& [shard, offset, data] : tuples) {
+      pieces.push_back({to_shard(shard), offset, view_of(data)});
+    }
+    check_open();
+    interruptible(token_, [&] { draft_->add(pieces); });
+  }
+
+  Receipt finish(const Aliases& aliases, const std::map<std::string, nb::bytes>& files,
+                 const std::string& stem) {
+    Packaging packaging{.aliases = aliases, .stem = stem};
+    for (const auto& [name, content] : files) packaging.side_files[name] = to_bytes(content);
+    check_open();
+    const Owned<Draft> draft = std::move(draft_);
+    return interruptible(token_, [&] { return draft->finish(packaging); });
+  }
+
+  void abandon(const std::string& reason) {
+    const Owned<Draft> draft = std::move(draft_);
+    if (draft) interruptible(token_, [&] { draft->abandon(reason); });
+  }
+
+ private:
+  void check_open() const {
+    if (!draft_) throw Error(Code::kInvalidArgument, "the draft has ended");
+  }
+
+  Owned<Draft> draft_;
+  Token token_;
+};
+
+class OpenPublisher {
+ public:
+  OpenPublisher(const Stream& stream, const std::string& codec, bool sha256,
+                const std::optional<Path>& key, uint64_t anchor_every,
+                const std::optional<RetentionPair>& retention, bool collect_garbage,
+                const std::optional<Path>& state, const std::optional<Path>& spool, bool takeover,
+                bool single_writer, unsigned max_pending, bool skip_when_behind,
+                const nb::object& collective, unsigned threads) {
+    PublisherOptions options{.codec = to_codec(codec),
+                             .sha256 = sha256,
+                             .key = to_key(key),
+                             .anchor_every = anchor_every,
+                             .collect_garbage = collect_garbage,
+                             .state = state.value_or(Path()),
+                             .spool = spool.value_or(Path()),
+                             .takeover = takeover,
+                             .single_writer = single_writer,
+                             .max_pending = max_pending,
+                             .skip_when_behind = skip_when_behind,
+                             .threads = threads,
+                             .observer = logging_observer()};
+    if (retention) options.retention = Retention{retention->first, retention->second};
+    if (!collective.is_none()) options.collective = std::make_shared<PythonCollective>(collective);
+    const nb::gil_scoped_release release;
+    publisher_ = make_owned<Publisher>(stream, std::move(options));
+  }
+
+  std::optional<OpenDraft> begin(const VersionOptions& version,
+                                 const std::optional<std::vector<ShardTuple>>& tuples,
+                                 const Token& token) {
+    std::optional<std::vector<Shard>> shards;
+    if (tuples) {
+      shards.emplace();
+      for (const ShardTuple& fields : *tuples) shards->push_back(to_shard(fields));
+    }
+    // Kept here, so that a draft which an interruption leaves behind is dropped without the GIL.
+    const Owned<std::optional<Draft>> draft = make_owned<std::optional<Draft>>();
+    interruptible(token, [&] { *draft = publisher_->begin(version, shards, token.get()); });
+    if (!*draft) return std::nullopt;
+    return OpenDraft(std::move(**draft), token);
+  }
+
+  Receipt publish_checkpoint(const Path& checkpoint, const VersionOptions& version,
+                             const Token& token) {
+    return interruptible(
+        token, [&] { return publisher_->publish_checkpoint(checkpoint, version, token.get()); });
+  }
+
+  void flush(const Token& token) {
+    interruptible(token, [&] { publisher_->flush(token.get()); });
+  }
+
+  void close(const Token& token) {
+    interruptible(token, [&] { publisher_->close(token.get()); });
+  }
+
+ private:
+  Owned<Publisher> publisher_;
+};
+
+}  // namespace
+
+void bind_publisher(nb::module_& module) {
+  nb::class_<VersionOptions>(module, "VersionOptions")
+      .def(nb::init<std::optional<uint64_t>, Metadata, bool, bool>(), "step"_a.none(), "metadata"_a,
+           "anchor"_a, "full"_a);
+
+  nb::class_<Receipt>(module, "Receipt")
+      .def("info", [](const Receipt& receipt) { return to_python(receipt.info()); })
+      .def("encode_seconds", [](const Receipt& receipt) { return receipt.encode_time().count(); })
+      .def("starts_anchor", &Receipt::starts_anchor)
+      .def("done", &Receipt::done, WithoutGil())
+      .def("wait", wait_for_commit, "timeout"_a.none());
+
+  nb::class_<OpenDraft>(module, "Draft")
+      .def("add", &OpenDraft::add, "pieces"_a)
+      .def("finish", &OpenDraft::finish, "aliases"_a, "files"_a, "stem"_a)
+      .def("abandon", &OpenDraft::abandon, "reason"_a);
+
+  nb::class_<OpenPublisher>(module, "Publisher")
+      .def(nb::init<const Stream&, const std::string&, bool, const std::optional<Path>&, uint64_t,
+                    const std::optional<RetentionPair>&, bool, const std::optional<Path>&,
+                    const std::optional<Path>&, bool, bool, unsigned, bool, const nb::object&,
+                    unsigned>(),
+           "stream"_a, nb::kw_only(), "codec"_a, "sha256"_a, "key"_a.none(), "anchor_every"_a,
+           "retention"_a.none(), "collect_garbage"_a, "state"_a.none(), "spool"_a.none(),
+           "takeover"_a, "single_writer"_a, "max_pending"_a, "skip_when_behind"_a,
+           "collective"_a.none(), "threads"_a)
+      .def("begin", &OpenPublisher::begin, "version"_a, "shards"_a.none(), "cancel"_a,
+           nb::keep_alive<0, 1>())
+      .def("publish_checkpoint", &OpenPublisher::publish_checkpoint, "checkpoint"_a, "version"_a,
+           "cancel"_a)
+      .def("flush", &OpenPublisher::flush, "cancel"_a)
+      .def("close", &OpenPublisher::close, "cancel"_a);
+}
+
+}  // namespace pulse::python

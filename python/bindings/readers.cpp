@@ -1,0 +1,206 @@
+#include "topics.h"
+
+namespace pulse::python {
+namespace {
+
+using SelectorTuple =
+    std::tuple<std::optional<uint64_t>, std::optional<uint64_t>, std::optional<std::string>>;
+// The bytes in place, or else a function that fills a memoryview from an offset.
+using TargetTuples = std::vector<std::tuple<InfoTuple, std::optional<ReadBuffer>, nb::object>>;
+template <typename T>
+using NumpyVector = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
+
+Selector to_selector(const SelectorTuple& fields) {
+  return {std::get<0>(fields), std::get<1>(fields), std::get<2>(fields)};
+}
+
+template <typename T>
+NumpyVector<T> to_numpy(std::vector<T> values) {
+  auto owned = std::make_unique<std::vector<T>>(std::move(values));
+  const nb::capsule owner(
+      owned.get(), [](void* vector) noexcept { delete static_cast<std::vector<T>*>(vector); });
+  std::vector<T>& kept = *owned.release();
+  return NumpyVector<T>(kept.data(), {kept.size()}, owner);
+}
+
+TargetTensor to_target(const TargetTuples::value_type& fields) {
+  const auto& [info, data, reader] = fields;
+  if (data) return {.info = to_info(info), .data = view_of(*data)};
+  const auto read = [function = share(reader)](uint64_t offset, MutableByteView out) {
+    call_python([&] {
+      const nb::object memory = nb::steal(PyMemoryView_FromMemory(
+          reinterpret_cast<char*>(out.data()), static_cast<Py_ssize_t>(out.size()), PyBUF_WRITE));
+      if (!memory.is_valid()) throw nb::python_error();
+      (*function)(offset, memory);
+    });
+  };
+  return {.info = to_info(info), .read = read};
+}
+
+void init_reader_options(ReaderOptions* options, const std::vector<Path>& trust,
+                         const std::string& stream_id, bool accept_new_stream,
+                         const std::optional<Path>& seed, unsigned threads) {
+  new (options) ReaderOptions{.trust = {to_trust(trust).keys, stream_id},
+                              .accept_new_stream = accept_new_stream,
+                              .seed = seed.value_or(Path()),
+                              .threads = threads,
+                              .observer = logging_observer()};
+}
+
+class OpenPuller {
+ public:
+  OpenPuller(const Stream& stream, const Path& folder, const ReaderOptions& options)
+      : puller_(make_owned<Puller>(stream, folder, options)) {}
+
+  std::optional<Record> pull(const SelectorTuple& selector, const Token& token) {
+    const std::optional<Arrival> arrival =
+        interruptible(token, [&] { return puller_->pull(to_selector(selector), token.get()); });
+    if (!arrival) return std::nullopt;
+    return to_python(*arrival);
+  }
+
+  [[nodiscard]] std::optional<uint64_t> newest_seen() const { return puller_->newest_seen(); }
+
+ private:
+  Owned<Puller> puller_;
+};
+
+class OpenUpdate {
+ public:
+  OpenUpdate(Update update, TargetTuples base)
+      : base_(std::move(base)), update_(make_owned<Update>(std::move(update))) {}
+
+  [[nodiscard]] Update& get() const { return *update_; }
+
+  [[nodiscard]] std::vector<InfoTuple> tensors() const {
+    std::vector<InfoTuple> tuples;
+    for (const TensorInfo& info : update_->tensors()) {
+      tuples.emplace_back(info.name, dtype_name(info.dtype), info.shape);
+    }
+    return tuples;
+  }
+
+  [[nodiscard]] std::map<std::string, nb::bytes> side_files() const {
+    std::map<std::string, nb::bytes> files;
+    for (const auto& [name, content] : interruptible({}, [&] { return update_->side_files(); })) {
+      files.emplace(name, to_python(content));
+    }
+    return files;
+  }
+
+  [[nodiscard]] std::string_view change(size_t tensor) const {
+    const Update::Change kind = update_->change(tensor);
+    if (kind == Update::Change::kNone) return "none";
+    return kind == Update::Change::kSparse ? "sparse" : "whole";
+  }
+
+  [[nodiscard]] std::pair<NumpyVector<int64_t>, NumpyVector<uint8_t>> changes(size_t tensor,
+                                                                              uint64_t begin,
+                                                                              uint64_t end) const {
+    SparseChanges sparse;
+    {
+      const nb::gil_scoped_release release;
+      sparse = update_->changes(tensor, begin, end);
+    }
+    return {to_numpy(std::move(sparse.indices)), to_numpy(std::move(sparse.values))};
+  }
+
+  void read(size_t tensor, uint64_t offset, const WriteBuffer& out) const {
+    update_->read(tensor, offset, view_of(out));
+  }
+
+  void apply_to(const WriteTensors& target) const { update_->apply_to(views_of(target)); }
+
+ private:
+  TargetTuples base_;  // Keeps alive the memory that the update reads.
+  Owned<Update> update_;
+};
+
+class OpenSubscriber {
+ public:
+  OpenSubscriber(const Stream& stream, const ReaderOptions& reader, const std::string& base,
+                 const std::optional<Path>& mirror, const std::optional<Path>& spool, double poll,
+                 uint64_t stage_bytes) {
+    using Base = SubscriberOptions::Base;
+    const std::map<std::string, Base> bases{
+        {"mirror", Base::kMirror}, {"target", Base::kTarget}, {"none", Base::kNone}};
+    subscriber_ =
+        make_owned<Subscriber>(stream, SubscriberOptions{.reader = reader,
+                                                         .base = bases.at(base),
+                                                         .mirror = mirror.value_or(Path()),
+                                                         .spool = spool.value_or(Path()),
+                                                         .poll = Seconds(poll),
+                                                         .stage_bytes = stage_bytes});
+  }
+
+  [[nodiscard]] Subscriber& get() const { return *subscriber_; }
+
+  std::optional<OpenUpdate> stage(const SelectorTuple& selector, std::optional<double> timeout,
+                                  const TargetTuples& base, const Token& token) {
+    std::vector<TargetTensor> target;
+    target.reserve(base.size());
+    for (const auto& fields : base) target.push_back(to_target(fields));
+    std::optional<Update> update = interruptible(token, [&] {
+      return subscriber_->stage(to_selector(selector), std::optional<Seconds>(timeout),
+                                std::move(target), token.get());
+    });
+    if (!update) return std::nullopt;
+    return OpenUpdate(*std::move(update), base);
+  }
+
+ private:
+  Owned<Subscriber> subscriber_;
+};
+
+void bind_update(nb::module_& module) {
+  using Self = const OpenUpdate&;
+  nb::class_<OpenUpdate>(module, "Update")
+      .def("arrival", [](Self self) { return to_python(self.get().arrival()); })
+      .def("tensors", &OpenUpdate::tensors)
+      .def("aliases", [](Self self) { return self.get().aliases(); })
+      .def("side_files", &OpenUpdate::side_files)
+      .def("change", &OpenUpdate::change, "tensor"_a)
+      .def("changes", &OpenUpdate::changes, "tensor"_a, "begin"_a, "end"_a)
+      .def(
+          "readable", [](Self self, size_t tensor) { return self.get().readable(tensor); },
+          "tensor"_a)
+      .def("read", &OpenUpdate::read, "tensor"_a, "offset"_a, "out"_a, WithoutGil())
+      .def(
+          "same_bytes",
+          [](Self self, size_t tensor, size_t other) {
+            return self.get().same_bytes(tensor, other);
+          },
+          "tensor"_a, "other"_a, WithoutGil())
+      .def("apply_to", &OpenUpdate::apply_to, "target"_a, WithoutGil())
+      .def(
+          "commit", [](Self self) { self.get().commit(); }, WithoutGil());
+}
+
+}  // namespace
+
+void bind_readers(nb::module_& module) {
+  nb::class_<ReaderOptions>(module, "ReaderOptions")
+      .def("__init__", init_reader_options, "trust"_a, "stream_id"_a, "accept_new_stream"_a,
+           "seed"_a.none(), "threads"_a);
+
+  nb::class_<OpenPuller>(module, "Puller")
+      .def(nb::init<const Stream&, const Path&, const ReaderOptions&>(), "stream"_a, "folder"_a,
+           "options"_a, WithoutGil())
+      .def("pull", &OpenPuller::pull, "selector"_a, "cancel"_a)
+      .def("newest_seen", &OpenPuller::newest_seen);
+
+  bind_update(module);
+
+  using Self = const OpenSubscriber&;
+  nb::class_<OpenSubscriber>(module, "Subscriber")
+      .def(nb::init<const Stream&, const ReaderOptions&, const std::string&,
+                    const std::optional<Path>&, const std::optional<Path>&, double, uint64_t>(),
+           "stream"_a, "reader"_a, nb::kw_only(), "base"_a, "mirror"_a.none(), "spool"_a.none(),
+           "poll"_a, "stage_bytes"_a, WithoutGil())
+      .def("stage", &OpenSubscriber::stage, "selector"_a, "timeout"_a.none(), "base"_a, "cancel"_a)
+      .def("version", [](Self self) { return self.get().version(); })
+      .def(
+          "invalidate", [](Self self) { self.get().invalidate(); }, WithoutGil());
+}
+
+}  // namespace pulse::python

@@ -1,0 +1,62 @@
+#include "topics.h"
+
+namespace pulse::python {
+namespace {
+
+std::vector<Record> list_versions(const Stream& stream, const std::vector<Path>& trust,
+                                  std::optional<uint64_t> last) {
+  std::vector<VersionInfo> versions;
+  run(0, [&](const RunOptions& options) {
+    const auto keep = [&](const LogEntry& entry) { versions.push_back(entry.info); };
+    read_log(stream, to_trust(trust), last, keep, options);
+  });
+  std::vector<Record> records;
+  records.reserve(versions.size());
+  for (const VersionInfo& version : versions) records.push_back(to_python(version));
+  return records;
+}
+
+Record collect(const Stream& stream, const std::optional<RetentionPair>& retention, bool dry_run) {
+  GcOptions gc{.dry_run = dry_run};
+  if (retention) {
+    gc.keep_versions = retention->first;
+    gc.keep_all_versions = !retention->first;
+    gc.keep_anchors = retention->second;
+  }
+  const GcReport report =
+      run(0, [&](const RunOptions& options) { return collect_garbage(stream, gc, options); });
+  nb::dict record;
+  record["head"] = report.head;
+  record["patches"] = report.patches;
+  record["anchors"] = report.anchors;
+  record["objects"] = report.objects;
+  record["bytes"] = report.bytes;
+  record["damaged_anchors"] = report.damaged_anchors;
+  return nb::borrow<Record>(record);
+}
+
+void pin_version(const Stream& stream, uint64_t version, const std::string& name,
+                 const std::optional<Path>& key) {
+  run(0,
+      [&](const RunOptions& options) { pin(stream, version, name, to_key(key), options.cancel); });
+}
+
+void unpin_name(const Stream& stream, const std::string& name) {
+  run(0, [&](const RunOptions& options) { unpin(stream, name, options.cancel); });
+}
+
+}  // namespace
+
+void bind_streams(nb::module_& module) {
+  nb::class_<Stream>(module, "Stream")
+      .def(nb::init<const std::string&, unsigned>(), "location"_a, "transfers"_a = 8);
+  module.def(
+      "keygen", [](const Path& file) { SigningKey::generate().save(file); }, "file"_a,
+      WithoutGil());
+  module.def("read_log", list_versions, "stream"_a, "trust"_a, "last"_a.none());
+  module.def("collect_garbage", collect, "stream"_a, "retention"_a.none(), "dry_run"_a);
+  module.def("pin", pin_version, "stream"_a, "version"_a, "name"_a, "key"_a.none());
+  module.def("unpin", unpin_name, "stream"_a, "name"_a);
+}
+
+}  // namespace pulse::python

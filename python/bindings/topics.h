@@ -1,0 +1,15 @@
+#pragma once
+
+#include "calls.h"
+#include "convert.h"
+
+namespace pulse::python {
+
+using namespace nb::literals;
+
+void bind_patches(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_publisher(nb::module_& module);
+void bind_readers(nb::module_& module);
+
+}  // namespace pulse::python
