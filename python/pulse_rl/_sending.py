@@ -1,5 +1,6 @@
 """Reads a trainer's weights into one version."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pulse_rl._feeding import Feeder
 from pulse_rl._model.casting import Casting
 from pulse_rl._model.names import as_pair
 from pulse_rl._model.side_files import edit_config
-from pulse_rl._model.source import read_source
+from pulse_rl._model.source import Source, read_source
 from pulse_rl._model.weight import Workspace
 from pulse_rl._sharding.placement import Part, locate, sends_unplanned
 from pulse_rl._sharding.team import Team
@@ -21,7 +22,17 @@ from pulse_rl.records import Tensor, TensorInfo, Weights
 from pulse_rl.transforms import Transform, TransformFunction
 
 
-@dataclass
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one `publish`."""
+
+    weights: Weights
+    like: object
+    aliases: Mapping[str, str]
+    version: _core.VersionOptions
+
+
+@dataclass(frozen=True)
 class Sender:
     casting: Casting
     transform: TransformFunction | None
@@ -31,33 +42,27 @@ class Sender:
     team: Team
 
     def send(
-        self,
-        publisher: _core.Publisher,
-        weights: Weights,
-        aliases: Mapping[str, str],
-        version: _core.VersionOptions,
-        cancel: _core.Cancel,
+        self, publisher: _core.Publisher, request: Request, cancel: _core.Cancel
     ) -> _core.Receipt | None:
-        reading = _Reading(self, weights, aliases, cancel)
+        reading = _Reading(self, request)
+        draft = None
         try:
-            draft = publisher.begin(version, reading.shards, cancel)
-        except Exception:
-            reading.drain()
-            raise
-        if draft is None:
-            reading.drain()
-            return None
-        try:
+            shards = reading.plan(cancel)
+            draft = publisher.begin(request.version, shards, cancel)
+            if draft is None:
+                reading.drain()
+                return None
             reading.feed(Feeder(draft, self.staging))
             packaging = reading.packaging()
         except BaseException as error:
             try:
                 if isinstance(error, Exception):
-                    reading.drain()
+                    reading.drain(gathers=draft is not None)
                 else:
                     cancel.cancel()
             finally:
-                draft.abandon(f"{type(error).__name__}: {error}")
+                if draft is not None:
+                    draft.abandon(f"{type(error).__name__}: {error}")
             raise
         return draft.finish(*packaging)
 
@@ -65,33 +70,38 @@ class Sender:
 class _Reading:
     """One pass over the weights."""
 
-    def __init__(
-        self, sender: Sender, weights: Weights, aliases: Mapping[str, str], cancel: _core.Cancel
-    ) -> None:
+    def __init__(self, sender: Sender, request: Request) -> None:
         self._sender = sender
+        self._request = request
         self._space = Workspace()
+        self._source = Source([])
+        self._turns: Iterator[Part] = iter(())
+        self._mine: set[int] | None = None  # None for an iterator, which cannot be planned.
         self._tensors: list[TensorInfo] = []  # The model's, before any transform.
-        self._mine: set[int] | None = None
-        self.shards: list[tuple[TensorInfo, int, int]] | None = None
+        self._aliases: dict[str, str] = {}
+
+    def plan(self, cancel: _core.Cancel) -> list[tuple[TensorInfo, int, int]] | None:
+        """Agrees with the other ranks on who sends what. Returns this one's shards, if known."""
+        sender, request = self._sender, self._request
         try:
-            self._source = read_source(weights, sender.casting, sender.merge_adapters)
-            self._source.aliases.update(aliases)
-            parts: Iterable[Part] = self._locate()
-            if isinstance(self._source.weights, list):
-                parts = list(parts)
+            self._source = read_source(
+                request.weights, sender.casting, sender.merge_adapters, request.like
+            )
+            self._source.aliases.update(request.aliases)
+            parts = list(self._locate()) if isinstance(self._source.weights, list) else None
         except Exception as error:
             sender.team.meet("publish", cancel, failure=error)
             raise
-        if isinstance(parts, list):
-            mine, self._tensors = sender.team.divide([p for p in parts if p.is_held], cancel)
-            self._mine = set(map(id, mine))
-            if sender.transform is None:
-                self.shards = [(part.info, part.begin, part.end) for part in mine]
-        else:
-            sender.team.meet("publish an iterator", cancel)
         # A transform's aliases are those of what comes out of it.
         self._aliases = dict(self._source.aliases) if sender.transform is None else {}
+        if parts is None:
+            sender.team.meet("publish an iterator", cancel)
+            self._turns = self._gather(self._locate())
+            return None
+        mine, self._tensors = sender.team.divide([part for part in parts if part.is_held], cancel)
+        self._mine = set(map(id, mine))
         self._turns = self._gather(parts)
+        return None if sender.transform else [(part.info, part.begin, part.end) for part in mine]
 
     def feed(self, feeder: Feeder) -> None:
         for part in self._turns:
@@ -110,11 +120,14 @@ class _Reading:
                 self._feed_transformed(feeder, self._sender.transform, array)
         feeder.flush()
 
-    def drain(self) -> None:
-        """Goes through the remaining gathers, the iterator's too, in which other ranks wait."""
+    def drain(self, gathers: bool = False) -> None:
+        """Goes through the iterator's remaining gathers, and ours, in which other ranks wait."""
         with suppress(Exception):
-            for _ in self._turns:
-                pass
+            if gathers and self._sender.team.collective is not None:
+                deque(self._turns, maxlen=0)
+        with suppress(Exception):
+            if isinstance(self._request.weights, Iterator):
+                deque(self._request.weights, maxlen=0)
 
     def packaging(self) -> tuple[dict[str, str], dict[str, bytes], str]:
         source, sender = self._source, self._sender

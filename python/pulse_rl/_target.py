@@ -26,7 +26,9 @@ def target_array(weight: Weight) -> Array:
             "place; publish model.state_dict(), or load update.tensors()"
         )
     if is_distributed_tensor(weight.value):
-        raise UnsupportedError(f"{weight.name!r} is a DTensor; load its shard from update.tensors()")
+        raise UnsupportedError(
+            f"{weight.name!r} is a DTensor; load its shard from update.tensors()"
+        )
     array = wrap(weight.name, weight.value)
     if not array.writable():
         raise InvalidArgumentError(f"{weight.name!r} is read-only, or repeats its elements")

@@ -14,7 +14,7 @@ import numpy as np
 from pulse_rl import _core
 from pulse_rl._arrays.array import Array, Memory
 from pulse_rl._arrays.staging import Staging
-from pulse_rl._model.source import is_one_pass, target_layouts
+from pulse_rl._model.source import target_layouts
 from pulse_rl._target import Slot, lacking, match, target_array
 from pulse_rl.errors import InvalidArgumentError, WrongBaseError
 from pulse_rl.records import TensorInfo, Weights
@@ -36,7 +36,9 @@ class Writer:
     def __init__(self, base: Base, target: "Weights | None") -> None:
         self.version: int | None = None
         self._base = base
-        self._target = list(target) if target is not None and is_one_pass(target) else target  # type: ignore[arg-type]
+        if isinstance(target, Iterator):
+            target = list(target)
+        self._target = target
         self._staging = Staging(BUFFER_BYTES)
         self._layout = 0  # Which of the target's layouts the stream is in.
         self._base_arrays: list[Array] = []

@@ -13,7 +13,6 @@ from pulse_rl._model.casting import Casting
 from pulse_rl._model.source import own_weights, read_source, split_ties
 from pulse_rl._model.weight import Weight, Workspace
 from pulse_rl._options import check_counts
-
 from pulse_rl._target import target_array
 from pulse_rl.errors import InvalidArgumentError, WrongBaseError
 from pulse_rl.records import Codec, PatchInfo, PathLike, TensorInfo, Weights

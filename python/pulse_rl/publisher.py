@@ -13,7 +13,7 @@ from pulse_rl._arrays.staging import Staging
 from pulse_rl._model.casting import Casting, ServingDtype
 from pulse_rl._model.side_files import Files, read_files
 from pulse_rl._options import check_counts
-from pulse_rl._sending import Sender
+from pulse_rl._sending import Request, Sender
 from pulse_rl._session import Session
 from pulse_rl._sharding.team import Team, join_team
 from pulse_rl.errors import InvalidArgumentError, PulseError
@@ -22,6 +22,7 @@ from pulse_rl.transforms import TransformFunction
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.nn import Module
 
 _logger = logging.getLogger("pulse_rl")
 
@@ -158,6 +159,7 @@ class Publisher:
         *,
         step: int | None = None,
         metadata: Mapping[str, object] | None = None,
+        like: "Module | None" = None,
         aliases: Mapping[str, str] | None = None,
         anchor: bool = False,
         full: bool = False,
@@ -170,13 +172,16 @@ class Publisher:
         Args:
             step: The version's label; by default the last one plus one.
             metadata: Stored with the version, as text.
+            like: The module whose parameters an iterator exports. The version is then the one that
+                the module would give: its casts, ties, buffers, checkpoint names and configuration.
             aliases: Tied names, each to the name that holds its bytes. Only an iterator needs it.
             anchor: Upload a full copy as well.
             full: Upload a full copy and no patch.
         """
         version = _version_options(step, metadata, anchor, full)
+        request = Request(weights, like, aliases or {}, version)
         with self._session.use() as (native, cancel):
-            receipt = self._sender.send(native, weights, aliases or {}, version, cancel)
+            receipt = self._sender.send(native, request, cancel)
         return None if receipt is None else Receipt(receipt)
 
     def publish_checkpoint(

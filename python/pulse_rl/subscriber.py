@@ -108,7 +108,7 @@ class Subscriber:
     def close(self) -> None:
         """Frees the mirror. Stops a `stage` that another thread is in, with CancelledError."""
         self._session.close()
-        self._update = None
+        self._end_update()
 
     def __enter__(self) -> "Subscriber":
         return self

@@ -47,7 +47,9 @@ class Update:
         self.step = self.info.step
         self.digest = self.info.digest
         self.metadata = self.info.metadata
-        self.layout = [TensorInfo(*fields[:2], tuple(fields[2])) for fields in native.tensors()]
+        self.layout = [
+            TensorInfo(name, dtype, tuple(shape)) for name, dtype, shape in native.tensors()
+        ]
         self.aliases = native.aliases()
         self._native: _core.Update | None = native
         self._session = session

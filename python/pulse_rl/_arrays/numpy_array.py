@@ -39,7 +39,9 @@ class NumpyArray(Array):
 
     def writable(self) -> bool:
         array = self._array
-        repeats = any(n > 1 and step == 0 for n, step in zip(array.shape, array.strides, strict=True))
+        repeats = any(
+            n > 1 and step == 0 for n, step in zip(array.shape, array.strides, strict=True)
+        )
         return array.flags.writeable and not (repeats and array.size > 0)
 
     def wants_pinned_memory(self) -> bool:
@@ -71,4 +73,6 @@ class NumpyArray(Array):
 
     def _as_lanes(self, data: HostBytes) -> NDArray[Any]:
         """Integers, so that no NaN is altered, in the byte order of the array."""
-        return data.view(self._dtype).astype(self._array.dtype, copy=False).view(f"u{self.lane_bytes}")
+        return (
+            data.view(self._dtype).astype(self._array.dtype, copy=False).view(f"u{self.lane_bytes}")
+        )

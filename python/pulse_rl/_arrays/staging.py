@@ -12,7 +12,9 @@ GRID_BYTES = 256 << 10
 class Staging:
     def __init__(self, capacity: int) -> None:
         if capacity < GRID_BYTES:
-            raise InvalidArgumentError(f"a buffer needs at least {GRID_BYTES} bytes, not {capacity}")
+            raise InvalidArgumentError(
+                f"a buffer needs at least {GRID_BYTES} bytes, not {capacity}"
+            )
         self.capacity = capacity - capacity % GRID_BYTES
         self._buffer: HostBytes | None = None
         self._pinned = False

@@ -89,7 +89,9 @@ def _innermost(layer: Any) -> Any:
 
 
 @torch.no_grad()
-def _merge_copy(layer: Any, inputs: tuple[torch.Tensor, ...], space: Workspace) -> dict[str, Weight]:
+def _merge_copy(
+    layer: Any, inputs: tuple[torch.Tensor, ...], space: Workspace
+) -> dict[str, Weight]:
     copies: dict[int, Any] = {}
     for tensor in inputs:
         copied = space.whole(tensor).detach().clone()

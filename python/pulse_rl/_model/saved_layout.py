@@ -8,7 +8,7 @@ copy, can be written to, and can be sent from a shard.
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,39 +39,63 @@ def is_transformers_model(model: object) -> bool:
 
 def declared_ties(model: Any) -> list[re.Pattern[str]]:
     """The names that transformers leaves out of a checkpoint when they are tied."""
-    keys = getattr(model, "all_tied_weights_keys", None) or model._tied_weights_keys or ()
-    return [re.compile(key) for key in keys]
+    keys = getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", ())
+    return [re.compile(key) for key in keys or ()]
 
 
-def saved_weights(model: Any, weights: dict[str, Weight]) -> dict[str, Weight]:
-    ignored = set(model._keys_to_ignore_on_save or ())
-    weights = {name: weight for name, weight in weights.items() if name not in ignored}
-    try:
-        from transformers.core_model_loading import revert_weight_conversion
-    except ImportError:  # Before version 5, a model is saved as it is.
-        return weights
-    convert = partial(revert_weight_conversion, model)
+class SavedLayout:
+    """How these weights of `model` are saved. Only a transformers model converts any."""
 
-    layout = [(name, weight.value.shape, weight.value.dtype) for name, weight in weights.items()]
-    if model not in _traced or _traced[model][0] != layout:
-        _traced[model] = (layout, _trace(convert, weights))
+    def __init__(self, model: Any, weights: dict[str, Weight]) -> None:
+        self._ignored = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+        self._revert = _reverting_function(model)
+        self._recipes: dict[str, list[_Recipe]] = {}  # By their first source.
+        self._partners: dict[str, set[str]] = {}
+        if self._revert is None:
+            return
+        kept = {name: weight for name, weight in weights.items() if name not in self._ignored}
+        shapes = [(name, weight.value.shape, weight.value.dtype) for name, weight in kept.items()]
+        if model not in _traced or _traced[model][0] != shapes:
+            _traced[model] = (shapes, _trace(self._revert, kept))
+        for recipe in _traced[model][1]:
+            self._recipes.setdefault(recipe.sources[0], []).append(recipe)
+            if len(recipe.sources) > 1:
+                partners = set[str]().union(*map(self.converted_with, recipe.sources))
+                self._partners.update(dict.fromkeys(partners, partners))
 
-    saved = {}
-    conversions: dict[tuple[str, ...], Callable[[Workspace], dict[str, torch.Tensor]]] = {}
-    for recipe in _traced[model][1]:
-        source = weights[recipe.sources[0]]
-        if recipe.is_source:
-            value = source.value
-        elif recipe.is_view:
-            value = _view(recipe.result, source)
-        else:
-            sources = [weights[name] for name in recipe.sources]
-            shared = conversions.setdefault(recipe.sources, partial(_convert, convert, sources))
-            inputs = tuple(tensor for weight in sources for tensor in weight.inputs)
-            pick = partial(_pick, shared, recipe.name)
-            value = Derived(tuple(recipe.result.shape), recipe.result.dtype, inputs, pick)
-        saved[recipe.name] = replace(source, name=recipe.name, value=value)
-    return saved
+    def converted_with(self, name: str) -> set[str]:
+        return self._partners.get(name, {name})
+
+    def convert(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        """Takes all the weights, or any that include their partners."""
+        if self._revert is None:
+            return {name: w for name, w in weights.items() if name not in self._ignored}
+        saved = {}
+        conversions: dict[tuple[str, ...], Callable[[Workspace], dict[str, torch.Tensor]]] = {}
+        for source in weights.values():
+            for recipe in self._recipes.get(source.name, ()):
+                if recipe.is_source:
+                    value = source.value
+                elif recipe.is_view:
+                    value = _view(recipe.result, source)
+                else:
+                    sources = [weights[name] for name in recipe.sources]
+                    conversion = partial(_convert, self._revert, sources)
+                    pick = partial(
+                        _pick, conversions.setdefault(recipe.sources, conversion), recipe.name
+                    )
+                    inputs = tuple(tensor for weight in sources for tensor in weight.inputs)
+                    value = Derived(tuple(recipe.result.shape), source.value.dtype, inputs, pick)
+                saved[recipe.name] = Weight(recipe.name, value, source.is_buffer, source.cast)
+        return saved
+
+
+def _reverting_function(model: Any) -> Callable[..., dict[str, torch.Tensor]] | None:
+    # Before version 5, transformers saves a model as it is.
+    loading = sys.modules.get("transformers.core_model_loading")
+    if loading is None or not is_transformers_model(model):
+        return None
+    return partial(loading.revert_weight_conversion, model)
 
 
 def _view(like: torch.Tensor, source: Weight) -> torch.Tensor | Derived:
@@ -86,7 +110,7 @@ def _view(like: torch.Tensor, source: Weight) -> torch.Tensor | Derived:
         return cut(value)
     offset = int(like.storage_offset()) if sharded and like.is_contiguous() else None
     return Derived(
-        tuple(like.shape), like.dtype, source.inputs, lambda space: cut(space.whole(value)), offset
+        tuple(like.shape), value.dtype, source.inputs, lambda space: cut(space.whole(value)), offset
     )
 
 
@@ -116,10 +140,11 @@ def _trace(
     for name, result in results.items():
         sources = tuple(sorted(tracer.sources(result), key=order.__getitem__))
         first = stand_ins[sources[0]]
-        is_view = result.untyped_storage() is first.untyped_storage() and result.dtype == first.dtype
+        is_view = (
+            result.untyped_storage() is first.untyped_storage() and result.dtype == first.dtype
+        )
         recipes.append(_Recipe(name, sources, result, is_view, is_source=result is first))
-    # Those that share a source come together, so that it is gathered once.
-    return sorted(recipes, key=lambda recipe: order[recipe.sources[0]])
+    return recipes
 
 
 class _Tracer(TorchFunctionMode):
@@ -127,7 +152,9 @@ class _Tracer(TorchFunctionMode):
 
     def __init__(self, stand_ins: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self._known = {id(tensor): (tensor, frozenset([name])) for name, tensor in stand_ins.items()}
+        self._known = {
+            id(tensor): (tensor, frozenset([name])) for name, tensor in stand_ins.items()
+        }
 
     def sources(self, tensor: torch.Tensor) -> frozenset[str]:
         return self._known[id(tensor)][1] if id(tensor) in self._known else frozenset()

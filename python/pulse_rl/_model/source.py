@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pulse_rl._arrays import is_torch_tensor
@@ -10,7 +11,7 @@ from pulse_rl._model.casting import Casting, main_dtype
 from pulse_rl._model.names import bare_pairs, bare_state, is_module
 from pulse_rl._model.side_files import transformers_files
 from pulse_rl._model.weight import Weight
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.errors import InvalidArgumentError, UnsupportedError
 from pulse_rl.records import Weights
 
 
@@ -24,7 +25,11 @@ class Source:
     dtype: str | None = None  # For config.json.
 
 
-def read_source(weights: Weights, casting: Casting, merge_adapters: bool = False) -> Source:
+def read_source(
+    weights: Weights, casting: Casting, merge_adapters: bool = False, like: object = None
+) -> Source:
+    if like is not None:
+        return _exported_source(weights, like, casting)
     if is_module(weights):
         return _module_source(weights, casting, merge_adapters)
     if merge_adapters:
@@ -61,7 +66,7 @@ def own_weights(weights: Any) -> dict[str, Weight]:
 
 def target_layouts(target: Any) -> list[Callable[[], dict[str, Weight]]]:
     """The layouts in which a stream may hold this model, the one that a publisher uses first."""
-    layouts = [lambda: own_weights(target)]
+    layouts: list[Callable[[], dict[str, Weight]]] = [partial(own_weights, target)]
     if is_module(target):
         from pulse_rl._model import adapters, modules, saved_layout
 
@@ -69,8 +74,15 @@ def target_layouts(target: Any) -> list[Callable[[], dict[str, Weight]]]:
         if adapters.has_adapter(model):
             layouts.insert(0, lambda: adapters.adapter_weights(model))
         elif saved_layout.is_transformers_model(model):
-            layouts.insert(0, lambda: saved_layout.saved_weights(model, own_weights(target)))
+            layouts.insert(0, partial(_saved_weights, model, target))
     return layouts
+
+
+def _saved_weights(model: Any, wrapped: Any) -> dict[str, Weight]:
+    from pulse_rl._model.saved_layout import SavedLayout
+
+    weights = own_weights(wrapped)
+    return SavedLayout(model, weights).convert(weights)
 
 
 def split_ties(
@@ -88,7 +100,7 @@ def split_ties(
 
 
 def _module_source(wrapped: Any, casting: Casting, merge_adapters: bool) -> Source:
-    from pulse_rl._model import adapters, modules, saved_layout
+    from pulse_rl._model import adapters, modules
 
     model = modules.unwrap(wrapped)
     if adapters.has_adapter(model) and not merge_adapters:
@@ -101,10 +113,29 @@ def _module_source(wrapped: Any, casting: Casting, merge_adapters: bool) -> Sour
         model = modules.unwrap(adapters.base_model(model))
     else:
         named = modules.module_weights(wrapped)
-    named = casting.of_module(named, model)
-    if not saved_layout.is_transformers_model(model):
-        return Source(*split_ties(named))
-    stored, aliases = split_ties(
-        saved_layout.saved_weights(model, named), saved_layout.declared_ties(model)
-    )
-    return Source(stored, aliases, transformers_files(model), dtype=main_dtype(stored))
+    return _saved_source(model, casting.of_module(named, model))
+
+
+def _saved_source(model: Any, weights: dict[str, Weight]) -> Source:
+    from pulse_rl._model.saved_layout import SavedLayout, declared_ties, is_transformers_model
+
+    stored, aliases = split_ties(SavedLayout(model, weights).convert(weights), declared_ties(model))
+    files = transformers_files(model) if is_transformers_model(model) else {}
+    return Source(stored, aliases, files, dtype=main_dtype(stored))
+
+
+def _exported_source(weights: Any, like: Any, casting: Casting) -> Source:
+    if not is_module(like) or is_module(weights):
+        raise InvalidArgumentError("like= takes the module that a state dict or iterator is from")
+    from pulse_rl._model import adapters, modules
+    from pulse_rl._model.exported import exported_weights
+    from pulse_rl._model.saved_layout import SavedLayout
+
+    model = modules.unwrap(like)
+    if adapters.has_adapter(model):
+        raise UnsupportedError("like= does not take a PEFT model; publish the model itself")
+    own = casting.of_module(modules.module_weights(like), model)
+    pairs = bare_pairs(weights) if is_one_pass(weights) else bare_state(weights).items()
+    source = _saved_source(model, own)
+    source.weights = exported_weights(pairs, own, SavedLayout(model, own))
+    return source

@@ -28,7 +28,7 @@ class Weight:
     name: str
     value: Tensor | Derived
     is_buffer: bool = False
-    cast: str | None = None  # The dtype to publish, if that is not the value's own.
+    cast: str | None = None  # The dtype to publish; by default the value's own.
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

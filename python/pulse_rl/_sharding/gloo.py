@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from pulse_rl import _core
 from pulse_rl.errors import CancelledError, InvalidArgumentError, UnavailableError
@@ -37,7 +38,7 @@ class GlooCollective:
         serial = self._store.add(f"pulse/publishers/{self.rank}", 1)
         self._groups: list[Any] = [
             dist.ProcessGroupGloo(
-                dist.PrefixStore(f"pulse/{serial}/{channel}", self._store),
+                PrefixStore(f"pulse/{serial}/{channel}", self._store),
                 self.rank,
                 self.size,
                 timedelta(seconds=timeout) if channel == FOREGROUND else _BACKGROUND_TIMEOUT,

@@ -45,7 +45,9 @@ class Ranks(Team):
                 offers = [_offer(part) for part in parts]
             except Exception as error:
                 failure = error
-            self._mine = self._exchange("plan", cancel, failure, offers, self._plan)[self._gloo.rank]
+            self._mine = self._exchange("plan", cancel, failure, offers, self._plan)[
+                self._gloo.rank
+            ]
             self._layout = layout
         return [parts[position] for position in self._mine], self._tensors
 
