@@ -76,6 +76,16 @@ S3Call upload(const std::string& key, ByteView body, const char* cache_control) 
           .body_sha256 = to_hex(sha256(body))};
 }
 
+S3Call first_byte_of(const std::string& key) {
+  return {.key = key, .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
+}
+
+// MinIO and R2 say NoSuchKey to anyone who may read.
+bool always_admits_absence(const aws::Bucket& bucket, const HttpResponse& response) {
+  return response.header("server").starts_with("MinIO") ||
+         (bucket.endpoint && bucket.endpoint->host.ends_with(".r2.cloudflarestorage.com"));
+}
+
 class S3Store final : public RemoteStore {
  public:
   S3Store(aws::Bucket bucket, const Environment& environment, HttpSettings settings)
@@ -96,10 +106,8 @@ class S3Store final : public RemoteStore {
 
   std::optional<uint64_t> size(const std::string& key, const Cancel& cancel) override {
     check_key(key);
-    const S3Call call{.key = key,
-                      .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
     return retrying("read", key, cancel, [&]() -> std::optional<uint64_t> {
-      const std::optional<S3Reply> reply = read(call, cancel);
+      const std::optional<S3Reply> reply = read(first_byte_of(key), cancel);
       if (!reply) return std::nullopt;
       const std::optional<uint64_t> bytes = size_from_first_byte(reply->response);
       if (!bytes) fail_call(*reply);
@@ -112,10 +120,17 @@ class S3Store final : public RemoteStore {
     S3Call call = upload(key, body, kCacheable);
     call.request.headers["if-none-match"] = "*";
     return retrying("create", key, cancel, [&] {
-      const S3Reply reply = send_upload(call, cancel);
-      if (reply.response.status == 412) return false;
-      if (reply.response.status == 501) {
-        fail(Code::kDenied, "the server does not implement conditional writes (If-None-Match)");
+      S3Reply reply = send_upload(call, cancel);
+      // A server that lacks the condition is made one that ignores it, which honours_create_only
+      // then reports. One that has honoured it is never written to without it.
+      if (reply.error.code == "NotImplemented" && !refused_a_create_) {
+        S3Call unconditional = call;
+        unconditional.request.headers.erase("if-none-match");
+        reply = send_upload(unconditional, cancel);
+      }
+      if (reply.response.status == 412) {
+        refused_a_create_ = true;
+        return false;
       }
       check_written(reply);
       return true;
@@ -201,45 +216,50 @@ class S3Store final : public RemoteStore {
   // Empty if the key is absent.
   std::optional<S3Reply> read(const S3Call& call, const Cancel& cancel) {
     S3Reply reply = client_.send(call, cancel);
-    if (reply.error.code == "NoSuchKey") return std::nullopt;
-    if (reply.error.code == "AccessDenied" && hides_absence(reply.error, call.key, cancel))
+    if (reply.error.code == "NoSuchKey") {
+      absence_ = Absence::kAdmitted;
       return std::nullopt;
-    if (reply.response.status < 300) {
-      if (reply.response.header("etag").empty()) fail_not_s3(reply.response);
-      denial_means_absent_ = true;
+    }
+    if (reply.error.code == "AccessDenied" && hides_absence(reply, call.key, cancel)) {
+      return std::nullopt;
+    }
+    if (reply.response.status < 300 && reply.response.header("etag").empty()) {
+      fail_not_s3(reply.response);
     }
     return reply;
   }
 
   // AWS answers AccessDenied for a missing key when the caller may not list. That is taken as
   // absence unless something shows that the read itself was refused.
-  bool hides_absence(const ServiceError& error, const std::string& key, const Cancel& cancel) {
-    const std::optional<Url>& endpoint = client_.bucket().endpoint;
-    if (endpoint && endpoint->host.ends_with(".r2.cloudflarestorage.com")) return false;
-    if (error.message.find("not authorized to perform") != std::string::npos) {
-      return error.message.find("s3:ListBucket") != std::string::npos;
+  bool hides_absence(const S3Reply& denial, const std::string& key, const Cancel& cancel) {
+    if (always_admits_absence(client_.bucket(), denial.response)) return false;
+    if (denial.error.message.find("not authorized to perform") != std::string::npos) {
+      return denial.error.message.find("s3:ListBucket") != std::string::npos;
     }
-    if (denial_means_absent_) return true;
+    if (absence_ == Absence::kHidden) return true;
     S3Call call = listing(key);
     call.query["max-keys"] = "1";
     const S3Reply reply = client_.send(call, cancel);
     if (reply.error.code == "AccessDenied") {
-      denial_means_absent_ = true;
+      if (absence_ == Absence::kAdmitted) return false;  // So access has been withdrawn.
+      absence_ = Absence::kHidden;
       return true;
     }
     const ListPage page = parse_page(reply);
-    if (page.objects.empty() || page.objects.front().key != client_.bucket().prefix + key)
+    if (page.objects.empty() || page.objects.front().key != client_.bucket().prefix + key) {
       return true;
+    }
     // It is there, but may have been created only since it was asked for.
-    const S3Call again{.key = key,
-                       .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
-    return client_.send(again, cancel).error.code != "AccessDenied";
+    return client_.send(first_byte_of(key), cancel).error.code != "AccessDenied";
   }
+
+  // How the server has answered for missing keys.
+  enum class Absence : uint8_t { kUnknown, kAdmitted, kHidden };
 
   RetryPolicy retries_;
   aws::S3Client client_;
-  // Set once a read has worked or a listing was refused, when listing can tell no more.
-  std::atomic<bool> denial_means_absent_{false};
+  std::atomic<Absence> absence_{Absence::kUnknown};
+  std::atomic<bool> refused_a_create_{false};
 };
 
 }  // namespace

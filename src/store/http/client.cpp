@@ -80,7 +80,10 @@ class Transfer {
     set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
     set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     set(CURLOPT_ERRORBUFFER, error_text_.data());
-    if (!settings_.ca_bundle.empty()) set(CURLOPT_CAINFO, settings_.ca_bundle.c_str());
+    if (!settings_.ca_bundle.empty()) {
+      set(CURLOPT_CAINFO, settings_.ca_bundle.c_str());
+      set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));  // In place of the system's.
+    }
     if (request_.bypass_proxy) set(CURLOPT_PROXY, "");
   }
 

@@ -42,8 +42,9 @@ void fail_reply(const HttpResponse& response, const ServiceError& error) {
 }
 
 void check_is_object(const HttpResponse& response) {
-  if (lower_case(response.header("content-type")).starts_with("text/html") &&
-      trimmed(text_of(response.body)).starts_with('<')) {
+  const std::string type = lower_case(response.header("content-type"));
+  const bool markup = type.starts_with("text/html") || type.find("xml") != std::string::npos;
+  if (markup && trimmed(text_of(response.body)).starts_with('<')) {
     fail(Code::kUnavailable,
          "the server answered {} with a web page, as a proxy or a login portal does",
          response.status);
