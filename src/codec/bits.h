@@ -18,9 +18,11 @@ constexpr unsigned bit_length(uint32_t value) {
 // Gives zeros past the end, so a caller checks position() once when it is done.
 class BitReader {
  public:
+  static constexpr unsigned kPeekBits = 57;
+
   explicit BitReader(ByteView bytes) : bytes_(bytes) {}
 
-  // At least the next 57 bits.
+  // At least the next kPeekBits bits.
   [[nodiscard]] uint64_t peek() const {
     const size_t first = position_ / 8;
     uint64_t bits = 0;
@@ -63,9 +65,11 @@ class BitWriter {
 // Builds a bit string from its end, as tANS must. It needs 8 spare bytes in front of the string.
 class BackwardBitWriter {
  public:
+  static constexpr unsigned kMaxBits = 56;
+
   explicit BackwardBitWriter(uint8_t* end) : first_(end) {}
 
-  // `value` has no bits beyond `count`, which is at most 56.
+  // `value` has no bits beyond `count`, which is at most kMaxBits.
   void prepend(uint64_t value, unsigned count) {
     pending_ = pending_ << count | value;
     pending_count_ += count;

@@ -6,16 +6,12 @@
 namespace pulse::codec {
 namespace {
 
-struct Tables {
-  tans::Decoder gaps;
-  tans::Decoder distances;
-};
-
 // What the chunks of one dtype share.
 struct Model {
   uint32_t lowest_window = 0;
   uint32_t window_range = 0;
-  std::vector<std::unique_ptr<Tables>> tables;  // From the lowest window; null if nothing changed.
+  std::vector<std::unique_ptr<ListDecoder>>
+      tables;  // From the lowest window; null if nothing changed.
 };
 
 Model read_model(LaneFormat format, BitReader& in) {
@@ -26,9 +22,9 @@ Model read_model(LaneFormat format, BitReader& in) {
   }
   Model model{lowest, highest - lowest};
   model.tables.resize(model.window_range + class_count(format));
-  for (std::unique_ptr<Tables>& tables : model.tables) {
+  for (std::unique_ptr<ListDecoder>& tables : model.tables) {
     if (in.read(1) == 0) continue;
-    tables = std::make_unique<Tables>();
+    tables = std::make_unique<ListDecoder>();
     tables->gaps = tans::make_decoder(tans::read_weights(in, kGapSymbols), gap_raw_bits);
     tables->distances =
         tans::make_decoder(tans::read_weights(in, size_t{8} * format.bytes), distance_raw_bits);
@@ -39,44 +35,6 @@ Model read_model(LaneFormat format, BitReader& in) {
 [[noreturn]] void fail_to_fit() {
   fail(Code::kCorrupt,
        "a chunk's changes do not fit the old weights: the base is wrong, or the patch is damaged");
-}
-
-struct Stream {
-  BitReader bits;
-  uint32_t gap_state;
-  uint32_t distance_state;
-};
-
-// Reads the changes of a class as ranks and signed steps, and returns how many: at most `members`.
-size_t read_list(const Tables& tables, uint32_t members, Stream& stream, uint32_t* ranks,
-                 uint32_t* steps) {
-  auto [in, gap_state, distance_state] = stream;  // Copies, which can stay in registers.
-  size_t count = 0;
-  for (uint32_t rank = 0; rank < members; ++rank, ++count) {
-    const tans::Step gap = tables.gaps[gap_state];
-    uint64_t bits = low_bits(in.peek(), gap.all_bits);
-    gap_state = gap.next_state + static_cast<uint32_t>(low_bits(bits, gap.state_bits));
-    rank += kGapBases[gap.symbol];
-    if (rank >= members) {
-      in.skip(gap.state_bits);
-      break;
-    }
-    in.skip(gap.all_bits);
-    rank += static_cast<uint32_t>(bits >> gap.state_bits);
-    if (rank >= members) fail_to_fit();
-    ranks[count] = rank;
-
-    const tans::Step distance = tables.distances[distance_state];
-    bits = low_bits(in.peek(), distance.all_bits);
-    in.skip(distance.all_bits);
-    distance_state =
-        distance.next_state + static_cast<uint32_t>(low_bits(bits, distance.state_bits));
-    const auto raw = static_cast<uint32_t>(bits >> distance.state_bits);
-    const uint32_t down = raw & 1;
-    steps[count] = ((1U << distance.symbol | raw >> 1) ^ (0 - down)) + down;
-  }
-  stream = {in, gap_state, distance_state};
-  return count;
 }
 
 // Turns the steps in buffers.values into new values.
@@ -120,22 +78,23 @@ class ContextDecoder final : public SparseDecoder {
     }
     const uint32_t gap_state = in.read(tans::kStateBits);
     const uint32_t distance_state = in.read(tans::kStateBits);
-    Stream stream{in, gap_state, distance_state};
+    StreamReader stream{in, {gap_state, distance_state}};
 
     const uint64_t crc =
         simd.index_classes(format, model.lowest_window + offset, before, buffers.index);
     size_t count = 0;
     for (uint32_t c = 0; c < class_count(format); ++c) {
-      const Tables* tables = model.tables[offset + c].get();
+      const ListDecoder* tables = model.tables[offset + c].get();
       if (tables == nullptr) continue;
       uint32_t* ranks = &buffers.lanes[count];
       const size_t listed =
-          read_list(*tables, buffers.index.members[c], stream, ranks, &buffers.values[count]);
+          simd.read_list(*tables, buffers.index.members[c], stream, ranks, &buffers.values[count]);
+      if (listed > buffers.index.members[c]) fail_to_fit();
       simd.locate(buffers.index, c, {ranks, listed});
       count += listed;
     }
-    if (stream.bits.position() != 8 * chunk.stream.size() || stream.gap_state != 0 ||
-        stream.distance_state != 0) {
+    if (stream.bits.position() != 8 * chunk.stream.size() || stream.states.gaps != 0 ||
+        stream.states.distances != 0) {
       fail_to_fit();
     }
 

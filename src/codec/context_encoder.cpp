@@ -13,28 +13,25 @@ uint32_t choose_window(LaneFormat format, ByteView before) {
   constexpr size_t kRunLanes = 16;
   if (exponent_count(format) <= kClasses) return 0;
   const size_t lanes = before.size() / sizeof(Lane);
+  for (size_t run = 0; run < kRuns; ++run) {
+    __builtin_prefetch(&before[lanes * run / kRuns * sizeof(Lane)]);
+  }
   std::array<uint8_t, 256> counts{};
+  uint32_t top = kClasses - 1;
   size_t nonzero = 0;
   for (size_t run = 0; run < kRuns; ++run) {
     const size_t first = lanes * run / kRuns;
     for (size_t i = first; i < std::min(lanes, first + kRunLanes); ++i) {
       const uint32_t exponent = exponent_of(format, load_lane<Lane>(before.data(), i));
       ++counts[exponent];
+      top = std::max(top, exponent);
       nonzero += exponent != 0 ? 1 : 0;
     }
   }
-  uint32_t top = exponent_count(format) - 1;
   for (size_t above = counts[top]; top >= kClasses && above <= nonzero / 8; above += counts[top])
     --top;
   return top - (kClasses - 1);
 }
-
-struct Record {
-  uint32_t distance_raw;
-  uint16_t gap_raw;  // A gap is under 2^18, and its symbol holds the top two bits.
-  uint8_t gap_symbol;
-  uint8_t distance_symbol;
-};
 
 // The changes of one class in one chunk.
 struct List {
@@ -48,23 +45,13 @@ struct Chunk {
   std::array<List, kClasses> lists;
 };
 
-struct Statistics {
-  tans::Histogram gaps{};
-  tans::Histogram distances{};
-};
-
-struct Tables {
-  tans::Encoder gaps;
-  tans::Encoder distances;
-};
-
 // What the chunks of one dtype share. The vectors go by exponent.
 struct Model {
   Dtype dtype = Dtype::kU8;
   uint32_t lowest_window = UINT32_MAX;
   uint32_t highest_window = 0;
   std::vector<Statistics> statistics;
-  std::vector<std::unique_ptr<Tables>> tables;  // Null where nothing changed.
+  std::vector<std::unique_ptr<ListEncoder>> tables;  // Null where nothing changed.
 };
 
 class ContextEncoder final : public SparseEncoder {
@@ -81,8 +68,13 @@ class ContextEncoder final : public SparseEncoder {
     const LaneFormat format = lane_format(shape.dtype);
     if (records_.size() < record_count_ + changes.count)
       records_.resize(record_count_ + changes.count);
-    with_lane_type(format.bytes,
-                   [&](auto zero) { record_changes<decltype(zero)>(format, changes); });
+    statistics_ = {};
+    kernels().record_changes(format, changes, &records_[record_count_], statistics_);
+    for (size_t c = 0; c < kClasses; ++c) {
+      const uint32_t left = changes.members_left[c];
+      chunk_.lists[c] = {changes.changes[c], left};
+      if (left != 0) ++statistics_[c].gaps[end_symbol(left)];
+    }
     // Dense seldom takes under a bit a byte, and trying it costs more than all the rest.
     if (changes.count * 32 < shape.bytes / format.bytes) return 0;
     const size_t estimate = estimate_bytes();
@@ -128,40 +120,6 @@ class ContextEncoder final : public SparseEncoder {
   }
 
  private:
-  // Turns the changes into symbols, sorted by class.
-  template <typename Lane>
-  void record_changes(LaneFormat format, const ChangeList& changes) {
-    std::array<Record*, kClasses> out{};
-    Record* first = &records_[record_count_];
-    for (size_t c = 0; c < kClasses; ++c) out[c] = std::exchange(first, first + changes.changes[c]);
-    statistics_ = {};
-    ClassCounts next_rank{};
-    const uint32_t window = chunk_.window;
-    for (size_t i = 0, count = changes.count; i < count; ++i) {
-      const auto after = static_cast<Lane>(changes.values[i]);
-      const auto before = static_cast<Lane>(after ^ changes.flips[i]);
-      const uint32_t c = class_of(format, window, before);
-      const uint32_t gap = changes.ranks[i] - next_rank[c];
-      next_rank[c] = changes.ranks[i] + 1;
-      const auto step = static_cast<Lane>(reorder(after, format.sign_magnitude) -
-                                          reorder(before, format.sign_magnitude));
-      const uint32_t down = step >> (8 * sizeof(Lane) - 1);
-      const uint32_t distance = static_cast<Lane>((step ^ (0 - down)) + down);
-      const uint32_t gap_code = gap_symbol(gap);
-      const uint32_t distance_code = bit_length(distance | 1) - 1;
-      ++statistics_[c].gaps[gap_code];
-      ++statistics_[c].distances[distance_code];
-      *out[c]++ = {(distance ^ 1U << distance_code) << 1 | down,
-                   static_cast<uint16_t>(gap - kGapBases[gap_code]), static_cast<uint8_t>(gap_code),
-                   static_cast<uint8_t>(distance_code)};
-    }
-    for (size_t c = 0; c < kClasses; ++c) {
-      const uint32_t left = changes.members[c] - next_rank[c];
-      chunk_.lists[c] = {changes.changes[c], left};
-      if (left != 0) ++statistics_[c].gaps[end_symbol(left)];
-    }
-  }
-
   [[nodiscard]] size_t estimate_bytes() const {
     uint64_t bits = 0;
     for (const Statistics& counts : statistics_) {
@@ -198,8 +156,8 @@ class ContextEncoder final : public SparseEncoder {
       const tans::Weights distances = tans::weigh(counts.distances);
       tans::write_weights(gaps, out);
       tans::write_weights(distances, out);
-      model.tables[e] =
-          std::make_unique<Tables>(Tables{tans::Encoder(gaps), tans::Encoder(distances)});
+      model.tables[e] = std::make_unique<ListEncoder>(
+          ListEncoder{{gaps, gap_raw_bits}, {distances, distance_raw_bits}});
     }
   }
 
@@ -207,40 +165,29 @@ class ContextEncoder final : public SparseEncoder {
   // end at `end`. Returns the first of those.
   uint8_t* write_stream(const Chunk& chunk, const Record*& records_end, uint8_t* end) {
     const Model& model = model_of(chunk.dtype);
-    BackwardBitWriter out(end);
-    uint32_t gap_state = tans::kStates;
-    uint32_t distance_state = tans::kStates;
-    const Record* next = records_end;
+    StreamWriter out{BackwardBitWriter(end)};
     for (uint32_t c = class_count(lane_format(chunk.dtype)); c-- > 0;) {
-      const Tables* tables = model.tables[chunk.window + c].get();
+      const ListEncoder* tables = model.tables[chunk.window + c].get();
       if (tables == nullptr) continue;
       const List list = chunk.lists[c];
       if (list.members_left != 0) {
-        const tans::Bits bits = tables->gaps.encode(end_symbol(list.members_left), gap_state);
-        out.prepend(bits.value, bits.count);
+        const uint32_t symbol = end_symbol(list.members_left);
+        const tans::Bits bits = tables->gaps.encode(symbol, 0, out.states.gaps);
+        out.bits.prepend(bits.value, bits.count - gap_raw_bits(symbol));
       }
-      for (uint32_t i = 0; i < list.count; ++i) {
-        const Record record = *--next;
-        const tans::Bits distance =
-            tables->distances.encode(record.distance_symbol, distance_state);
-        const tans::Bits gap = tables->gaps.encode(record.gap_symbol, gap_state);
-        out.prepend(uint64_t{record.distance_raw} << distance.count | distance.value,
-                    distance.count + distance_raw_bits(record.distance_symbol));
-        out.prepend(uint64_t{record.gap_raw} << gap.count | gap.value,
-                    gap.count + gap_raw_bits(record.gap_symbol));
-      }
+      records_end -= list.count;
+      kernels().write_list(*tables, {records_end, list.count}, out);
     }
-    records_end = next;
-    out.prepend(distance_state - tans::kStates, tans::kStateBits);
-    out.prepend(gap_state - tans::kStates, tans::kStateBits);
-    out.prepend(chunk.window - model.lowest_window,
-                bit_length(model.highest_window - model.lowest_window));
-    return out.finish();
+    out.bits.prepend(out.states.distances - tans::kStates, tans::kStateBits);
+    out.bits.prepend(out.states.gaps - tans::kStates, tans::kStateBits);
+    out.bits.prepend(chunk.window - model.lowest_window,
+                     bit_length(model.highest_window - model.lowest_window));
+    return out.bits.finish();
   }
 
   // The chunk last scanned. Its records follow the group's.
   Chunk chunk_;
-  std::array<Statistics, kClasses> statistics_;
+  ClassStatistics statistics_;
 
   std::vector<Model> models_;
   std::vector<Chunk> chunks_;

@@ -4,6 +4,7 @@
 
 #include "codec/bits.h"
 #include "codec/lanes.h"
+#include "codec/tans.h"
 
 // How the context codec splits a number into an entropy-coded symbol and raw bits.
 namespace pulse::codec {
@@ -40,5 +41,34 @@ constexpr Lane reorder(Lane lane, bool sign_magnitude) {
   const uint32_t magnitude_mask = sign_magnitude ? (1U << kTop) - 1 : 0;
   return static_cast<Lane>(lane ^ ((0U - (lane >> kTop)) & magnitude_mask));
 }
+
+// A change, ready to be coded.
+struct Record {
+  uint32_t distance_raw;
+  uint16_t gap_raw;  // A gap is under 2^18, and its symbol holds the top two bits.
+  uint8_t gap_symbol;
+  uint8_t distance_symbol;
+};
+
+// A class has a code for its gaps and another for its distances.
+template <typename T>
+struct CodePair {
+  T gaps;
+  T distances;
+};
+using ListEncoder = CodePair<tans::Encoder>;
+using ListDecoder = CodePair<tans::Decoder>;
+using Statistics = CodePair<tans::Histogram>;
+using ClassStatistics = std::array<Statistics, kClasses>;
+
+struct StreamWriter {
+  BackwardBitWriter bits;
+  CodePair<uint32_t> states{tans::kStates, tans::kStates};
+};
+
+struct StreamReader {
+  BitReader bits;
+  CodePair<uint32_t> states;
+};
 
 }  // namespace pulse::codec

@@ -13,7 +13,8 @@
 #include "codec/kernels.h"
 
 // A CRC is linear: flipping `bits` at `n` bytes from the end adds bits * x^(8n) to it. Each flip is
-// multiplied up to the edge of its 4 KiB span, and then each span's sum up to the end of the chunk.
+// multiplied by the high part of that power and summed with those that share its low part, and then
+// each sum by the low part. So neighbouring flips seldom wait for the same sum.
 HWY_BEFORE_NAMESPACE();
 namespace pulse::codec::HWY_NAMESPACE {
 
@@ -39,42 +40,42 @@ HWY_INLINE void add_carryless_product(uint64_t a, uint64_t b, Product& sum) {
 
 struct FlipPowers {
   static constexpr size_t kStepBytes = 4;
-  static constexpr size_t kSpanSteps = 1024;
-  static constexpr size_t kSpans = kChunkBytes / (kStepBytes * kSpanSteps) + 1;
+  static constexpr size_t kRowSteps = 64;
+  static constexpr size_t kRowBytes = kStepBytes * kRowSteps;
 
   FlipPowers() {
     uint64_t power = gf64::kOne;
-    for (uint64_t& step : steps) step = std::exchange(power, gf64::shift_bytes(power, kStepBytes));
+    for (uint64_t& row : rows) row = std::exchange(power, gf64::shift_bytes(power, kRowBytes));
     // Each of the two reflected products gains an x, and the closing CRC gains x^64.
     power = gf64::kOne;
     for (int i = 0; i < 66; ++i) power = gf64::over_x(power);
-    for (Product& span : spans) {
-      span.halves = {gf64::shift_bytes(power, 8), power};
-      power = gf64::shift_bytes(power, kStepBytes * kSpanSteps);
+    for (Product& step : steps) {
+      step.halves = {gf64::shift_bytes(power, 8), power};
+      power = gf64::shift_bytes(power, kStepBytes);
     }
   }
 
-  std::array<uint64_t, kSpanSteps> steps;
-  std::array<Product, kSpans> spans;
+  std::array<uint64_t, kChunkBytes / kRowBytes + 1> rows;
+  std::array<Product, kRowSteps> steps;
 };
 
 inline uint64_t crc_of_flips(unsigned lane_bytes, size_t chunk_bytes,
                              std::span<const uint32_t> lanes, const uint32_t* flips) {
   constexpr size_t kStepBytes = FlipPowers::kStepBytes;
-  constexpr size_t kSpanSteps = FlipPowers::kSpanSteps;
+  constexpr size_t kRowSteps = FlipPowers::kRowSteps;
   static const FlipPowers powers;
   if (lanes.empty()) return 0;
-  std::array<Product, FlipPowers::kSpans> sums{};
+  std::array<Product, kRowSteps> sums{};
   for (size_t i = 0; i < lanes.size(); ++i) {
     const size_t distance = chunk_bytes - size_t{lanes[i]} * lane_bytes;
     const size_t steps = (distance + kStepBytes - 1) / kStepBytes;
     add_carryless_product(uint64_t{flips[i]} << 8 * (steps * kStepBytes - distance),
-                          powers.steps[steps % kSpanSteps], sums[steps / kSpanSteps]);
+                          powers.rows[steps / kRowSteps], sums[steps % kRowSteps]);
   }
   Product total{};
-  for (size_t span = 0; span < sums.size(); ++span) {
-    add_carryless_product(sums[span].halves[0], powers.spans[span].halves[0], total);
-    add_carryless_product(sums[span].halves[1], powers.spans[span].halves[1], total);
+  for (size_t step = 0; step < sums.size(); ++step) {
+    add_carryless_product(sums[step].halves[0], powers.steps[step].halves[0], total);
+    add_carryless_product(sums[step].halves[1], powers.steps[step].halves[1], total);
   }
   // The complements undo those that crc64 applies, and leave the bare remainder.
   return ~crc64({reinterpret_cast<const uint8_t*>(total.halves.data()), sizeof(total)},

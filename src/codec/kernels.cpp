@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include "codec/flips-inl.h"
+#include "codec/lists-inl.h"
 #include "codec/planes-inl.h"
 #include "codec/scan-inl.h"
 
@@ -36,6 +37,9 @@ Kernels list_kernels() {
             });
           },
       .locate = locate,
+      .record_changes = record_changes,
+      .write_list = write_list,
+      .read_list = read_list,
       .crc_of_flips = crc_of_flips,
       .split_planes =
           [](LaneFormat format, ByteView lanes, uint8_t* planes) {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "codec/codec.h"
+#include "codec/context_symbols.h"
 #include "codec/lanes.h"
 
 // The loops that are compiled once for each instruction set. All give the same results.
@@ -24,15 +25,21 @@ struct ChangeList {
   LaneArray values;  // The new bits.
   LaneArray flips;   // The old bits XOR the new.
   // Only a scan by class fills the rest.
-  LaneArray ranks;  // How many earlier lanes have this lane's class.
-  ClassCounts members;
+  LaneArray gaps;  // The unchanged members since the class's last change, and the class above it.
   ClassCounts changes;
+  ClassCounts members_left;  // After the class's last change.
+
+  static constexpr unsigned kClassShift = 28;
 };
+
+// A mask for each word of a block, in the order of kWordSlots.
+using WordMasks = std::array<uint64_t, kBlockWords>;
 
 // The classes of kBlockLanes lanes.
 struct alignas(64) ClassBlock {
-  // Bit p of each lane's class, a word of lanes at a time, in the order of plane_slot.
-  std::array<std::array<uint64_t, kBlockWords>, 4> planes;
+  // The members of class c are the lanes in both low[c % 4] and high[c / 4].
+  std::array<WordMasks, 4> low;
+  std::array<WordMasks, 4> high;
   // The members of a class in this block that come before each word.
   std::array<std::array<int16_t, kBlockWords>, kClasses> starts;
 };
@@ -57,6 +64,16 @@ struct Kernels {
   uint64_t (*index_classes)(LaneFormat format, uint32_t window, ByteView before, ClassIndex& out);
   // Turns ranks, ascending and under the class's member count, into lanes.
   void (*locate)(const ClassIndex& index, uint32_t lane_class, std::span<uint32_t> ranks);
+
+  // Fills `records` with a scan's changes, sorted by class, and counts their symbols.
+  void (*record_changes)(LaneFormat format, const ChangeList& changes, Record* records,
+                         ClassStatistics& statistics);
+  // Puts the records, last first, in front of the stream.
+  void (*write_list)(const ListEncoder& tables, std::span<const Record> records, StreamWriter& out);
+  // Reads a class's changes as ranks and signed steps, and returns how many. If the list does not
+  // fit the members, it returns more than `members`, but never writes more.
+  size_t (*read_list)(const ListDecoder& tables, uint32_t members, StreamReader& in,
+                      uint32_t* ranks, uint32_t* steps);
 
   // What XORing `flips` into `lanes` XORs into the chunk's CRC.
   uint64_t (*crc_of_flips)(unsigned lane_bytes, size_t chunk_bytes, std::span<const uint32_t> lanes,

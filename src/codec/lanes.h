@@ -36,8 +36,8 @@ constexpr uint32_t class_count(LaneFormat format) {
 }
 
 // `window` is the exponent of class 0. Exponents outside the window join the nearest class.
-constexpr uint32_t class_of(LaneFormat format, uint32_t window, uint32_t lane) {
-  return std::min(std::max(exponent_of(format, lane), window) - window, kClasses - 1);
+constexpr uint8_t class_of_exponent(uint32_t window, uint32_t exponent) {
+  return static_cast<uint8_t>(std::min(std::max(exponent, window) - window, kClasses - 1));
 }
 
 }  // namespace pulse::codec

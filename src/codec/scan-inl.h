@@ -8,8 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include "codec/classes-inl.h"
 #include "codec/crc64.h"
-#include "codec/words-inl.h"
 
 // The passes over a whole chunk, a block at a time so that each byte comes from memory once.
 HWY_BEFORE_NAMESPACE();
@@ -37,79 +37,81 @@ class Blocks {
     return tail_.data();
   }
 
-  // Asks for part `part` of `kParts` of the block after `block`. Past the end that is usually the
-  // next chunk, and otherwise harmless: a prefetch never faults.
-  template <size_t kParts>
-  HWY_INLINE void prefetch(size_t block, size_t part) const {
-    const uintptr_t first = reinterpret_cast<uintptr_t>(chunk_.data()) + (block + 1) * kBytes;
-    for (size_t offset = 0; offset < kBytes / kParts; offset += 64) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(first + part * (kBytes / kParts) + offset),
-                         0, 2);
-    }
-  }
-
  private:
   ByteView chunk_;
   std::array<uint8_t, kBytes> tail_;
 };
 
-using WordTag = hn::CappedTag<uint64_t, kBlockWords / 4>;
+// Memory stays busy only if requests for it are spread through all the work on a block. Past the
+// chunk's end they usually reach the next chunk, and are otherwise harmless: they never fault.
+template <typename Lane, size_t kStreams>
+class Lookahead {
+ public:
+  static constexpr size_t kLineBytes = 64;
+  static constexpr size_t kBlockBytes = Blocks<Lane>::kBytes;
+  static constexpr size_t kDistance = 8 * kKiB;
 
-template <uint32_t kBit>
-HWY_INLINE hn::Vec<WordTag> keep_where(hn::Vec<WordTag> mask, const uint64_t* plane) {
-  const auto bits = hn::Load(WordTag(), plane);
-  return kBit != 0 ? hn::And(bits, mask) : hn::AndNot(bits, mask);
-}
+  explicit Lookahead(std::array<const uint8_t*, kStreams> streams) : streams_(streams) {}
 
-template <uint32_t kClass>
-HWY_INLINE hn::Vec<WordTag> count_members(const ClassBlock& block, size_t slot) {
-  auto mask = hn::Set(WordTag(), ~uint64_t{0});
-  mask = keep_where<(kClass & 8)>(mask, &block.planes[3][slot]);
-  mask = keep_where<(kClass & 4)>(mask, &block.planes[2][slot]);
-  mask = keep_where<(kClass & 2)>(mask, &block.planes[1][slot]);
-  mask = keep_where<(kClass & 1)>(mask, &block.planes[0][slot]);
-  return hn::PopulationCount(mask);
-}
-
-// Fills block.starts from block.planes, and adds the block's members to `members`. Calls
-// `between(class)` as it goes.
-template <uint32_t kClass = 0, typename Between>
-HWY_INLINE void count_classes(ClassBlock& block, ClassCounts& members, const Between& between) {
-  constexpr size_t kRun = kBlockWords / 4;
-  const WordTag d;
-  between(kClass);
-  alignas(64) std::array<uint64_t, kRun> quads;  // Each holds the 16-bit counts of four words.
-  for (size_t j = 0; j < kRun; j += hn::Lanes(d)) {
-    const auto low = hn::Or(count_members<kClass>(block, j),
-                            hn::ShiftLeft<16>(count_members<kClass>(block, kRun + j)));
-    const auto high = hn::Or(hn::ShiftLeft<32>(count_members<kClass>(block, 2 * kRun + j)),
-                             hn::ShiftLeft<48>(count_members<kClass>(block, 3 * kRun + j)));
-    hn::Store(hn::Or(low, high), d, &quads[j]);
+  // Shares what `block` should ask for, less what was asked for early, among 64 steps.
+  HWY_INLINE void start(size_t block) {
+    const size_t end = (block + 1) * kBlockBytes + kDistance;
+    next_ = std::min(next_, end);
+    stride_ = (end - next_ + kBlockBytes / kLineBytes - 1) / (kBlockBytes / kLineBytes);
   }
-  uint64_t total = 0;
-  for (size_t j = 0; j < kRun; ++j) {
-    const uint64_t sums = (quads[j] + total) * 0x0001000100010001;  // Four running sums at once.
-    const uint64_t starts = sums - quads[j];
-    std::memcpy(&block.starts[kClass][4 * j], &starts, sizeof(starts));
-    total = sums >> 48;
+  template <size_t kSteps>
+  HWY_INLINE void step() {
+    for (size_t i = 0; i < kSteps * sizeof(Lane) / 2; ++i) request(stride_);
   }
-  members[kClass] += static_cast<uint32_t>(total);
-  if constexpr (kClass + 1 < kClasses) count_classes<kClass + 1>(block, members, between);
-}
+  HWY_INLINE void step_early() { request(kLineBytes); }
 
-// Appends the positions of the set bits. It writes four whether they exist or not, because a loop
-// that stops at the last one is mispredicted at nearly every word.
-HWY_INLINE uint32_t* append_set_bits(uint64_t mask, uint32_t first, uint32_t* out) {
-  uint32_t* const end = out + hwy::PopCount(mask);
-  do {
-    for (int i = 0; i < 4; ++i, mask &= mask - 1) {
-      *out++ = first +
-               static_cast<uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(mask | uint64_t{1} << 63));
+ private:
+  HWY_INLINE void request(size_t stride) {
+    for (const uint8_t* stream : streams_) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(stream) + next_));
     }
-  } while (mask != 0);
-  return end;
-}
+    next_ += stride;
+  }
+
+  std::array<const uint8_t*, kStreams> streams_;
+  size_t next_ = kDistance;
+  size_t stride_ = kLineBytes;
+};
+
+// Walks the clear bits of a block's masks. No branch depends on a word's bits, because one that did
+// would be mispredicted at nearly every word.
+class ChangedLanes {
+ public:
+  // `equal` has a word of all ones after the block's.
+  HWY_INLINE explicit ChangedLanes(const uint64_t* equal) : equal_(equal) {
+    const WordTag d;
+    for (size_t i = 0; i < kBlockWords; i += hn::Lanes(d)) {
+      std::array<uint8_t, 8> bits{};
+      hn::StoreMaskBits(d, hn::Eq(hn::Load(d, equal + i), hn::Set(d, ~uint64_t{0})), bits.data());
+      later_words_ ^= uint64_t{bits[0]} << i;
+    }
+    advance();
+  }
+
+  [[nodiscard]] HWY_INLINE bool done() const { return mask_ == 0; }
+  [[nodiscard]] HWY_INLINE size_t lane() const { return word_ * kWordLanes + first_set_bit(mask_); }
+  HWY_INLINE void advance() {
+    const size_t next_word = first_set_bit(later_words_);
+    mask_ &= mask_ - 1;
+    const uint64_t spent = mask_ == 0 ? ~uint64_t{0} : 0;
+    mask_ |= ~equal_[next_word] & spent;
+    word_ ^= (word_ ^ next_word) & spent;
+    later_words_ &= later_words_ + spent;
+  }
+
+ private:
+  const uint64_t* equal_;
+  uint64_t later_words_ = (uint64_t{2} << kBlockWords) - 1;
+  uint64_t mask_ = 0;
+  size_t word_ = 0;
+};
 
 template <typename Lane, bool kByClass>
 uint64_t scan_lanes(LaneFormat format, uint32_t window, ByteView before, ByteView after,
@@ -117,74 +119,100 @@ uint64_t scan_lanes(LaneFormat format, uint32_t window, ByteView before, ByteVie
   constexpr size_t kWordBytes = kWordLanes * sizeof(Lane);
   Blocks<Lane> old_blocks(before);
   Blocks<Lane> new_blocks(after);
+  Lookahead<Lane, 2> lookahead({before.data(), after.data()});
+  std::array<uint8_t, 256> class_by_exponent;
+  for (uint32_t e = 0; kByClass && e < class_by_exponent.size(); ++e) {
+    class_by_exponent[e] = class_of_exponent(window, e & (exponent_count(format) - 1));
+  }
+  alignas(64) std::array<uint64_t, kBlockWords + 1> equal;
+  equal.back() = ~uint64_t{0};
+  alignas(64) ClassPlanes planes;
   ClassBlock classes;
-  ClassCounts members{};
-  out.changes = {};
+  std::array<uint16_t, kClasses> members;
+  ClassCounts changes{};
+  // The rank after each class's last change, counted from this block's start modulo 2^32.
+  ClassCounts next_rank{};
   size_t count = 0;
   uint64_t crc = 0;
   for (size_t block = 0; block < old_blocks.count(); ++block) {
     const uint8_t* old_lanes = old_blocks.padded(block);
     const uint8_t* new_lanes = new_blocks.padded(block);
-    uint32_t* end = &out.lanes[count];
-    std::array<uint64_t, kBlockWords> changed;
-    for (size_t word = 0; word < kBlockWords; ++word) {
-      old_blocks.template prefetch<kBlockWords>(block, word);
-      if (!kByClass) new_blocks.template prefetch<kBlockWords>(block, word);
-      const size_t offset = word * kWordBytes;
-      mark_changes<Lane>(old_lanes + offset, new_lanes + offset, changed[word]);
-      if (kByClass)
-        mark_classes<Lane>(format, window, old_lanes + offset, plane_slot(word), classes);
+    lookahead.start(block);
+    for (size_t run = 0; run < kRunWords; ++run) {
+      lookahead.template step<kByClass ? 4 : 8>();
+      for (size_t k = 0; k < 4; ++k) {
+        const size_t word = 4 * run + k;
+        const size_t offset = word * kWordBytes;
+        mark_equal<Lane>(old_lanes + offset, new_lanes + offset, equal[word]);
+        if (kByClass)
+          mark_classes<Lane>(format, window, old_lanes + offset, k * kRunWords + run, planes);
+      }
     }
     crc = crc64(new_blocks.bytes(block), crc);
-    const ClassCounts earlier = members;
     if (kByClass) {
-      count_classes(classes, members,
-                    [&](size_t part) { new_blocks.template prefetch<kClasses>(block, part); });
+      expand_planes(planes[0], planes[1], classes.low);
+      expand_planes(planes[2], planes[3], classes.high);
+      for (size_t group = 0; group < 4; ++group) {
+        lookahead.template step<8>();
+        const uint64_t counts = count_group(classes, group);
+        std::memcpy(&members[4 * group], &counts, sizeof(counts));
+      }
     }
-    for (size_t word = 0; word < kBlockWords; ++word) {
-      end = append_set_bits(changed[word],
-                            static_cast<uint32_t>(block * kBlockLanes + word * kWordLanes), end);
-    }
-    for (const auto last = static_cast<size_t>(end - out.lanes.data()); count < last; ++count) {
-      const size_t lane = out.lanes[count] % kBlockLanes;
+    for (ChangedLanes changed(equal.data()); !changed.done(); changed.advance(), ++count) {
+      lookahead.step_early();
+      const size_t lane = changed.lane();
       const uint32_t old_value = load_lane<Lane>(old_lanes, lane);
       const uint32_t new_value = load_lane<Lane>(new_lanes, lane);
+      out.lanes[count] = static_cast<uint32_t>(block * kBlockLanes + lane);
       out.values[count] = new_value;
       out.flips[count] = old_value ^ new_value;
       if (kByClass) {
-        const uint32_t lane_class = class_of(format, window, old_value);
-        const size_t word = lane / kWordLanes;
-        const uint64_t below = (uint64_t{1} << lane % kWordLanes) - 1;
-        out.ranks[count] =
-            earlier[lane_class] + classes.starts[lane_class][word] +
-            static_cast<uint32_t>(hwy::PopCount(members_of(classes, word, lane_class) & below));
-        ++out.changes[lane_class];
+        const uint32_t c = class_by_exponent[old_value >> format.exponent_shift & 255];
+        const uint32_t rank = rank_in_block(classes, lane, c);
+        out.gaps[count] = (rank - next_rank[c]) | c << ChangeList::kClassShift;
+        next_rank[c] = rank + 1;
+        ++changes[c];
       }
     }
+    for (size_t c = 0; kByClass && c < kClasses; ++c) next_rank[c] -= members[c];
   }
-  if (kByClass) members[0] -= old_blocks.padding_lanes();
-  out.members = members;
+  next_rank[0] += old_blocks.padding_lanes();
+  for (size_t c = 0; c < kClasses; ++c) out.members_left[c] = 0 - next_rank[c];
+  out.changes = changes;
   out.count = count;
   return crc;
 }
 
 template <typename Lane>
 uint64_t index_lanes(LaneFormat format, uint32_t window, ByteView before, ClassIndex& out) {
+  constexpr size_t kWordBytes = kWordLanes * sizeof(Lane);
   Blocks<Lane> blocks(before);
+  Lookahead<Lane, 1> lookahead({before.data()});
+  alignas(64) ClassPlanes planes;
   ClassCounts members{};
   uint64_t crc = 0;
   for (size_t block = 0; block < blocks.count(); ++block) {
     const uint8_t* lanes = blocks.padded(block);
-    for (size_t word = 0; word < kBlockWords; ++word) {
-      if (word % 2 == 0) blocks.template prefetch<kBlockWords>(block, word / 2);
-      mark_classes<Lane>(format, window, lanes + word * kWordLanes * sizeof(Lane), plane_slot(word),
-                         out.blocks[block]);
+    lookahead.start(block);
+    for (size_t run = 0; run < kRunWords; ++run) {
+      lookahead.template step<4>();
+      for (size_t k = 0; k < 4; ++k) {
+        mark_classes<Lane>(format, window, lanes + (4 * run + k) * kWordBytes, k * kRunWords + run,
+                           planes);
+      }
     }
     crc = crc64(blocks.bytes(block), crc);
-    for (size_t c = 0; c < kClasses; ++c) out.starts[c][block] = static_cast<int32_t>(members[c]);
-    count_classes(out.blocks[block], members, [&](size_t part) {
-      blocks.template prefetch<kBlockWords>(block, kClasses + part);
-    });
+    ClassBlock& classes = out.blocks[block];
+    expand_planes(planes[0], planes[1], classes.low);
+    expand_planes(planes[2], planes[3], classes.high);
+    for (size_t group = 0; group < 4; ++group) {
+      lookahead.template step<8>();
+      uint64_t counts = count_group(classes, group);
+      for (size_t c = 4 * group; c < 4 * group + 4; ++c, counts >>= 16) {
+        out.starts[c][block] = static_cast<int32_t>(members[c]);
+        members[c] += counts & 0xFFFF;
+      }
+    }
   }
   for (auto& starts : out.starts) {
     std::fill_n(&starts[blocks.count()], ClassIndex::kSearchWidth, INT32_MAX);
@@ -192,40 +220,6 @@ uint64_t index_lanes(LaneFormat format, uint32_t window, ByteView before, ClassI
   members[0] -= blocks.padding_lanes();
   out.members = members;
   return crc;
-}
-
-// The index of the last of `kCount` ascending numbers that is at most `limit`, as the first is.
-template <size_t kCount, typename Number>
-HWY_INLINE size_t last_at_most(const Number* numbers, uint32_t limit) {
-  const hn::CappedTag<Number, kCount> d;
-  const auto limits = hn::Set(d, static_cast<Number>(limit));
-  size_t above = 0;
-  for (size_t i = 0; i < kCount; i += hn::Lanes(d)) {
-    above += hn::CountTrue(d, hn::Gt(hn::LoadU(d, numbers + i), limits));
-  }
-  return kCount - 1 - above;
-}
-
-// Three short passes, so that the cache misses of many ranks overlap.
-inline void locate(const ClassIndex& index, uint32_t lane_class, std::span<uint32_t> ranks) {
-  constexpr size_t kWidth = ClassIndex::kSearchWidth;
-  const int32_t* starts = index.starts[lane_class].data();
-  size_t first = 0;
-  for (uint32_t& rank : ranks) {  // To the block, and the rank within it.
-    while (static_cast<uint32_t>(starts[first + kWidth]) <= rank) first += kWidth;
-    const size_t block = first + last_at_most<kWidth>(starts + first, rank);
-    rank = static_cast<uint32_t>(block * kBlockLanes + rank - starts[block]);
-  }
-  for (uint32_t& rank : ranks) {  // To the word, and the rank within it.
-    const int16_t* words = index.blocks[rank / kBlockLanes].starts[lane_class].data();
-    const size_t word = last_at_most<kBlockWords>(words, rank % kBlockLanes);
-    rank = static_cast<uint32_t>(rank + word * kWordLanes - words[word]);
-  }
-  for (uint32_t& rank : ranks) {
-    const uint64_t members =
-        members_of(index.blocks[rank / kBlockLanes], rank / kWordLanes % kBlockWords, lane_class);
-    rank += nth_set_bit(members, rank % kWordLanes) - rank % kWordLanes;
-  }
 }
 
 }  // namespace pulse::codec::HWY_NAMESPACE

@@ -106,7 +106,7 @@ uint64_t entropy_bits(const Histogram& histogram) {
   return scaled / 256;
 }
 
-Encoder::Encoder(const Weights& weights) {
+Encoder::Encoder(const Weights& weights, RawBits raw_bits) {
   const Histogram shares = share_states(weights);
   Histogram next{};
   uint32_t first = 0;
@@ -115,7 +115,8 @@ Encoder::Encoder(const Weights& weights) {
     if (share == 0) continue;
     // States from share << most up give `most` bits, and those below give one fewer.
     const unsigned most = kStateBits + 1 - bit_length(share);
-    rules_[symbol] = {(most << 16) - (share << most), first - share};
+    rules_[symbol] = {(most << 16) - (share << most), static_cast<int16_t>(first - share),
+                      static_cast<uint16_t>(raw_bits(symbol))};
     next[symbol] = first;
     first += share;
   }
@@ -125,7 +126,7 @@ Encoder::Encoder(const Weights& weights) {
   }
 }
 
-Decoder make_decoder(const Weights& weights, unsigned (*raw_bits)(uint32_t symbol)) {
+Decoder make_decoder(const Weights& weights, RawBits raw_bits) {
   Histogram next = share_states(weights);
   const auto symbols = spread(next);
   Decoder steps;

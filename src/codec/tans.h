@@ -25,29 +25,33 @@ Weights read_weights(BitReader& in, size_t symbols);
 // About what the symbols cost under a table of their own.
 uint64_t entropy_bits(const Histogram& histogram);
 
+// How many uncoded bits follow a symbol.
+using RawBits = unsigned (*)(uint32_t symbol);
+
 struct Bits {
-  uint32_t value;
+  uint64_t value;
   unsigned count;
 };
 
 class Encoder {
  public:
-  explicit Encoder(const Weights& weights);
+  Encoder(const Weights& weights, RawBits raw_bits);
 
   // Moves `state`, which is kStates more than the decoder's, back over `symbol`. Returns the bits
-  // that take the decoder forward again.
-  Bits encode(uint32_t symbol, uint32_t& state) const {
-    const Rule rule = rules_[symbol];
+  // that take the decoder forward again, and above them `raw`.
+  Bits encode(size_t symbol, uint64_t raw, uint32_t& state) const {
+    const Rule& rule = rules_[symbol];
     const unsigned count = (state + rule.count_bias) >> 16;
-    const Bits bits{static_cast<uint32_t>(low_bits(state, count)), count};
-    state = states_[(state >> count) + rule.offset];
+    const Bits bits{raw << count | low_bits(state, count), count + rule.raw_bits};
+    state = states_[static_cast<int32_t>(state >> count) + rule.offset];
     return bits;
   }
 
  private:
   struct Rule {
     uint32_t count_bias;
-    uint32_t offset;  // Modulo 2^32.
+    int16_t offset;
+    uint16_t raw_bits;
   };
   std::array<Rule, kMaxSymbols> rules_{};
   std::array<uint16_t, kStates> states_{};
@@ -62,6 +66,6 @@ struct Step {
 };
 using Decoder = std::array<Step, kStates>;
 
-Decoder make_decoder(const Weights& weights, unsigned (*raw_bits)(uint32_t symbol));
+Decoder make_decoder(const Weights& weights, RawBits raw_bits);
 
 }  // namespace pulse::codec::tans

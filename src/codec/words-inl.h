@@ -16,29 +16,36 @@ namespace pulse::codec::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Words 4j to 4j + 3 sit at position j of four runs, so that count_classes can pack their counts
+// Words 4j to 4j + 3 sit at position j of four runs, so that count_group can pack their counts
 // into one 64-bit lane with no shuffle.
-HWY_INLINE size_t plane_slot(size_t word) { return word % 4 * (kBlockWords / 4) + word / 4; }
+constexpr size_t kRunWords = kBlockWords / 4;
+constexpr std::array<uint8_t, kBlockWords> kWordSlots = {0,  8,  16, 24, 1,  9,  17, 25, 2,  10, 18,
+                                                         26, 3,  11, 19, 27, 4,  12, 20, 28, 5,  13,
+                                                         21, 29, 6,  14, 22, 30, 7,  15, 23, 31};
+
+// Bit p of each lane's class.
+using ClassPlanes = std::array<WordMasks, 4>;
 
 #if HWY_TARGET == HWY_SCALAR
 
 template <typename Lane>
-HWY_INLINE void mark_changes(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
+HWY_INLINE void mark_equal(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
   mask = 0;
   for (size_t i = 0; i < kWordLanes; ++i) {
-    mask |= uint64_t{load_lane<Lane>(before, i) != load_lane<Lane>(after, i)} << i;
+    mask |= uint64_t{load_lane<Lane>(before, i) == load_lane<Lane>(after, i)} << i;
   }
 }
 
 template <typename Lane>
 HWY_INLINE void mark_classes(LaneFormat format, uint32_t window, const uint8_t* lanes, size_t slot,
-                             ClassBlock& block) {
-  std::array<uint64_t, 4> planes{};
+                             ClassPlanes& planes) {
+  std::array<uint64_t, 4> masks{};
   for (size_t i = 0; i < kWordLanes; ++i) {
-    const uint64_t lane_class = class_of(format, window, load_lane<Lane>(lanes, i));
-    for (size_t p = 0; p < 4; ++p) planes[p] |= (lane_class >> p & 1) << i;
+    const uint64_t lane_class =
+        class_of_exponent(window, exponent_of(format, load_lane<Lane>(lanes, i)));
+    for (size_t p = 0; p < 4; ++p) masks[p] |= (lane_class >> p & 1) << i;
   }
-  for (size_t p = 0; p < 4; ++p) block.planes[p][slot] = planes[p];
+  for (size_t p = 0; p < 4; ++p) planes[p][slot] = masks[p];
 }
 
 #else
@@ -68,21 +75,21 @@ HWY_INLINE ByteVector low_bytes(const Source& vector_at) {
   }
 }
 
-HWY_INLINE void store_bit(ByteVector bytes, uint8_t bit, size_t first_lane, uint64_t& mask) {
-  const ByteTag d;
-  hn::StoreMaskBits(d, hn::TestBit(bytes, hn::Set(d, bit)),
+HWY_INLINE void store_top_bits(ByteVector bytes, size_t first_lane, uint64_t& mask) {
+  const hn::RebindToSigned<ByteTag> d;
+  hn::StoreMaskBits(d, hn::Lt(hn::BitCast(d, bytes), hn::Zero(d)),
                     reinterpret_cast<uint8_t*>(&mask) + first_lane / 8);
 }
 
 // Structs, since a lambda does not get the target's attributes under every compiler.
 template <typename Lane>
-struct DiffersAt {
+struct EqualAt {
   const uint8_t* before;
   const uint8_t* after;
   HWY_INLINE auto operator()(size_t offset) const {
-    const auto flips =
-        hn::Xor(load_vector<Lane>(before + offset), load_vector<Lane>(after + offset));
-    return hn::Min(flips, hn::Set(hn::Repartition<Lane, ByteTag>(), 1));
+    return hn::VecFromMask(
+        hn::Repartition<Lane, ByteTag>(),
+        hn::Eq(load_vector<Lane>(before + offset), load_vector<Lane>(after + offset)));
   }
 };
 
@@ -96,16 +103,16 @@ struct ShiftedAt {
 };
 
 template <typename Lane>
-HWY_INLINE void mark_changes(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
+HWY_INLINE void mark_equal(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
   for (size_t i = 0; i < kWordLanes; i += hn::Lanes(ByteTag())) {
     const size_t offset = i * sizeof(Lane);
-    store_bit(low_bytes<Lane>(DiffersAt<Lane>{before + offset, after + offset}), 1, i, mask);
+    store_top_bits(low_bytes<Lane>(EqualAt<Lane>{before + offset, after + offset}), i, mask);
   }
 }
 
 template <typename Lane>
 HWY_INLINE void mark_classes(LaneFormat format, uint32_t window, const uint8_t* lanes, size_t slot,
-                             ClassBlock& block) {
+                             ClassPlanes& planes) {
   const ByteTag d;
   for (size_t i = 0; i < kWordLanes; i += hn::Lanes(d)) {
     const auto exponents =
@@ -114,22 +121,17 @@ HWY_INLINE void mark_classes(LaneFormat format, uint32_t window, const uint8_t* 
     const auto classes =
         hn::Min(hn::SaturatedSub(exponents, hn::Set(d, static_cast<uint8_t>(window))),
                 hn::Set(d, kClasses - 1));
-    store_bit(classes, 1, i, block.planes[0][slot]);
-    store_bit(classes, 2, i, block.planes[1][slot]);
-    store_bit(classes, 4, i, block.planes[2][slot]);
-    store_bit(classes, 8, i, block.planes[3][slot]);
+    auto bits =
+        hn::BitCast(d, hn::ShiftLeft<4>(hn::BitCast(hn::RepartitionToWide<ByteTag>(), classes)));
+    for (size_t p = 4; p-- > 0; bits = hn::Add(bits, bits))
+      store_top_bits(bits, i, planes[p][slot]);
   }
 }
 
 #endif
 
-// The lanes of a word that have a class.
-HWY_INLINE uint64_t members_of(const ClassBlock& block, size_t word, uint64_t lane_class) {
-  const size_t slot = plane_slot(word);
-  return (block.planes[0][slot] ^ ((lane_class & 1) - 1)) &
-         (block.planes[1][slot] ^ ((lane_class >> 1 & 1) - 1)) &
-         (block.planes[2][slot] ^ ((lane_class >> 2 & 1) - 1)) &
-         (block.planes[3][slot] ^ ((lane_class >> 3 & 1) - 1));
+HWY_INLINE uint32_t first_set_bit(uint64_t mask) {
+  return static_cast<uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(mask));
 }
 
 // The position of set bit number `n`, counted from 0, which must exist.
@@ -139,7 +141,7 @@ HWY_INLINE uint32_t nth_set_bit(uint64_t mask, uint32_t n) {
 #else
   for (; n > 0; --n) mask &= mask - 1;
 #endif
-  return static_cast<uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(mask));
+  return first_set_bit(mask);
 }
 
 }  // namespace pulse::codec::HWY_NAMESPACE
