@@ -218,7 +218,7 @@ class Examination {
     if (!overwrote) return passed("a second create of one key is refused");
     return failure(
         "the store ignores If-None-Match, so two publishers could overwrite each other's versions",
-        "use a store with conditional writes, or vouch that there is only one publisher");
+        "use a store with conditional writes, or --single-writer if there is only one publisher");
   }
 
   // Objects grow until a round takes long enough to measure, so a slow link is not kept busy.
