@@ -1,0 +1,73 @@
+#include "command.h"
+#include "reports.h"
+#include "stream_arguments.h"
+
+namespace pulse::cli {
+namespace {
+
+constexpr const char* kRow = "{:>7} {:>8}  {:20}  {:>7}  {:>7}  {:12}  {}";
+constexpr size_t kShortHex = 12;
+
+std::string notes_on(const LogEntry& entry) {
+  const VersionInfo& info = entry.info;
+  std::vector<std::string> notes;
+  if (info.full) notes.emplace_back("full");
+  if (entry.anchor_bytes && !info.full) notes.push_back("anchor " + size_text(*entry.anchor_bytes));
+  if (entry.retired) notes.emplace_back("retired");
+  if (!info.signer.empty()) notes.push_back("key " + info.signer.substr(0, kShortHex));
+  for (const std::string& name : entry.pins) notes.push_back("pin " + name);
+  for (const auto& [key, value] : info.metadata) notes.push_back(key + "=" + value);
+  return joined(notes);
+}
+
+std::vector<std::string> describe(const LogEntry& entry, bool first) {
+  const VersionInfo& info = entry.info;
+  std::vector<std::string> lines;
+  if (first) {
+    lines.push_back("stream " + info.stream_id);
+    lines.push_back(
+        fmt::format(kRow, "VERSION", "STEP", "TIME", "CHANGED", "SIZE", "DIGEST", "NOTES"));
+  }
+  lines.push_back(fmt::format(kRow, info.version, info.step, utc_text(info.time_ms),
+                              info.full ? "-" : percent_text(info.counts.share_changed()),
+                              size_text(info.bytes), info.digest.substr(0, kShortHex),
+                              notes_on(entry)));
+  return lines;
+}
+
+class LogCommand : public Command {
+  Usage usage() override {
+    return {.name = "log",
+            .summary = "List a stream's versions, oldest first",
+            .parameters = {
+                stream_.location(),
+                option("-n,--last", "N", "Only the newest N", number_into(last_, 1)),
+                trust_.keys(),
+                trust_.stream_id(),
+                stream_.transfers(),
+            }};
+  }
+
+  void run(Console& console, const RunOptions& run) override {
+    bool first = true;
+    const auto print = [&](const LogEntry& entry) {
+      console.result(json_of(entry.info)
+                         .add("anchor_bytes", entry.anchor_bytes)
+                         .add("pins", entry.pins)
+                         .add("retired", entry.retired),
+                     describe(entry, first));
+      first = false;
+    };
+    read_log(stream_.open(), trust_.load(), last_, print, run);
+  }
+
+  StreamArguments stream_;
+  TrustArguments trust_;
+  std::optional<uint64_t> last_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_log() { return std::make_unique<LogCommand>(); }
+
+}  // namespace pulse::cli
