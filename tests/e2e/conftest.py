@@ -1,0 +1,25 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Program, find_program, write_run  # noqa: E402
+
+
+@pytest.fixture
+def pulse(tmp_path, tmp_path_factory):
+    """The program, run in the test's `tmp_path`."""
+    program = Program(find_program(), tmp_path, tmp_path_factory.mktemp("private"))
+    yield program
+    program.close()
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Eight consecutive checkpoints of 1.5 MB. Tests share them, so must not change them."""
+    return write_run(tmp_path_factory.mktemp("run"), 8)
+
+
+@pytest.fixture(scope="session")
+def large_run(tmp_path_factory):
+    """Four of 50 MB, which take long enough to be interrupted."""
+    return write_run(tmp_path_factory.mktemp("large-run"), 4, seed=1, rows=8192)
