@@ -178,6 +178,8 @@ TEST_P(OnEachFileSystem, KilledWhileReplacingItsOwnVersion) {
 
 TEST_P(OnEachFileSystem, KilledWhileReplacingTheFolderThatItStandsIn) {
   for (const std::optional<Notes>& notes : {std::optional(Notes{}), std::optional<Notes>()}) {
+    // Notes change the way of swapping only where they make the folder a link.
+    if (notes && (file_system().has_exchange || !file_system().has_symlinks)) continue;
     kill_at_every_step([&] { write_tree(folder_, version(1, 2) + users_files()); },
                        [&](TargetFolder& target) {
                          fs::current_path(folder_);
