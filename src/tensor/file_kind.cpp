@@ -40,6 +40,9 @@ void refuse_known_kind(std::string_view opening, const std::string& name) {
   if (opening.starts_with("GGUF")) {
     fail(Code::kUnsupported, "{} is a GGUF file; PULSE reads only safetensors", name);
   }
+  if (opening.starts_with(kPatchLetters)) {
+    fail(Code::kUnsupported, "{} is a PULSE patch, where a checkpoint is needed", name);
+  }
   refuse_placeholder(opening, name);
   if (text_in(opening).starts_with('{')) {
     fail(Code::kCorrupt,
@@ -90,5 +93,6 @@ Bytes read_header_bytes(const File& file) {
 }
 
 bool is_pickle(const File& file) { return opens_pickle(opening_of(file)); }
+bool is_patch(const File& file) { return opening_of(file).starts_with(kPatchLetters); }
 
 }  // namespace pulse

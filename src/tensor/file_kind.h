@@ -14,4 +14,8 @@ void refuse_placeholder(std::string_view opening, std::string_view name);
 // Whether the file starts as torch.save or pickle would start it.
 bool is_pickle(const File& file);
 
+constexpr std::string_view kPatchLetters = "PULSEPT";
+// Whether the file starts as `pulse diff` would start it.
+bool is_patch(const File& file);
+
 }  // namespace pulse

@@ -61,8 +61,11 @@ class Scanner {
   }
 
   [[nodiscard]] bool is_plain_file(const std::string& path, const struct stat& status) const {
-    return S_ISREG(status.st_mode) &&
-           !(path.ends_with(".bin") && is_pickle(File::open(root_ / path)));
+    if (!S_ISREG(status.st_mode)) return false;
+    if (is_safetensors(path)) return true;
+    const File file = File::open(root_ / path);
+    // A patch that is saved beside the weights must not turn them into another base.
+    return !is_patch(file) && !(path.ends_with(".bin") && is_pickle(file));
   }
 
   void check_path(const std::string& path) {

@@ -164,6 +164,7 @@ TEST_F(CheckpointTest, TrainingStateAndHiddenFilesAreLeftOutAndNamed) {
   Tree tree = sharded();
   for (const std::string& name : files) tree[name] = "PK\x03\x04";
   for (const std::string& name : folders) tree[name + "model.safetensors"] = "unread";
+  tree["step.patch"] = "PULSEPT\x01";
   tree[".pulse.json"] = "ours, so not worth naming";
   write_tree(source_, tree);
   ASSERT_EQ(::mkfifo((source_ / "pipe").c_str(), 0600), 0);
@@ -173,7 +174,7 @@ TEST_F(CheckpointTest, TrainingStateAndHiddenFilesAreLeftOutAndNamed) {
   EXPECT_EQ(copy_of(*checkpoint), sharded());
   std::set<std::string> named(files.begin(), files.end());
   named.insert(folders.begin(), folders.end());
-  named.insert({"pipe", "loop/"});
+  named.insert({"pipe", "loop/", "step.patch"});
   EXPECT_EQ(checkpoint->left_out(), Names(named.begin(), named.end()));
 }
 
@@ -231,6 +232,7 @@ TEST_F(CheckpointTest, SaysWhatAFileIsWhenItIsNotSafetensors) {
   EXPECT_TRUE(refuses_file(R"({"weight_map": {}})", Code::kCorrupt, "JSON text"));
   EXPECT_TRUE(refuses_file("PK\x03\x04 archive/data.pkl", Code::kUnsupported, "pickle"));
   EXPECT_TRUE(refuses_file("\x80\x02\x8A\x0Al\xFC\x9C F\xF9", Code::kUnsupported, "pickle"));
+  EXPECT_TRUE(refuses_file("PULSEPT\x01 payloads", Code::kUnsupported, "is a PULSE patch"));
   // A GGUF file's ninth byte is its count of tensors, which can look like the start of JSON.
   for (const char* count : {"\x07", "{"}) {
     const std::string gguf = std::string("GGUF\3\0\0\0", 8) + count + std::string(9, '\0');
