@@ -89,7 +89,7 @@ class Program:
     """Runs commands in `folder`. Its cache, and the logs of its processes, are in `private`.
 
     Each call takes the settings of `subprocess.Popen`. `env=` adds to an environment that has none
-    of the user's AWS or PULSE settings.
+    of the user's AWS or PULSE settings. `wrapper=` is a command to start the program with.
     """
 
     def __init__(self, path, folder, private):
@@ -98,11 +98,11 @@ class Program:
         self._private = private
         self._processes = []
 
-    def __call__(self, *arguments, status=0, **settings):
+    def __call__(self, *arguments, status=0, wrapper=(), **settings):
         """Runs to the end, and checks the exit status unless `status` is None."""
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
         done = subprocess.run(
-            self._command(arguments),
+            [*wrapper, *self._command(arguments)],
             timeout=PATIENCE_SECONDS,
             **(output | self._settings(settings)),
         )
@@ -124,9 +124,10 @@ class Program:
         assert error["level"] == "error" and code in (None, error["code"]), done.stderr
         return error["message"]
 
-    def start(self, *arguments, **settings):
+    def start(self, *arguments, wrapper=(), **settings):
         log_stem = self._private / f"process-{len(self._processes)}"
-        process = Process(self._command(arguments), log_stem, **self._settings(settings))
+        command = [*wrapper, *self._command(arguments)]
+        process = Process(command, log_stem, **self._settings(settings))
         self._processes.append(process)
         return process
 
