@@ -1,0 +1,37 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+import servers
+
+
+@pytest.fixture
+def stream(tmp_path):
+    return tmp_path / "stream"
+
+
+@pytest.fixture
+def publisher_for(stream):
+    """Makes publishers to `stream`, and closes them after the test."""
+    import pulse_rl
+
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(pulse_rl.Publisher(stream, **options))
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with servers.S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def faulty_s3(s3_server, monkeypatch):
+    """A new stream, and the loopback proxy through which this process and its children reach it."""
+    with servers.S3Proxy(s3_server) as proxy:
+        environment = servers.aws_environment(proxy.url)
+        for name in os.environ.keys() - environment.keys():
+            monkeypatch.delenv(name)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        yield f"s3://{s3_server.create_bucket()}/run", proxy

@@ -1,0 +1,264 @@
+"""Sharded trainers. Each scenario runs on every rank; its test compares with one process."""
+
+import os
+import signal
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from gloo_ranks import run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch_weights import Policy, bits, language_model, nudge, pulled_bits, served, stored_bits
+
+import pulse_rl
+from pulse_rl._feeding import Feeder
+
+
+def policy_at(step):
+    model = Policy(width=150)
+    for seed in range(step):
+        nudge(model, seed)
+    return model
+
+
+def sharded(model, *shape):
+    names = ("replicate", "shard")[-len(shape) :]
+    return fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+
+
+def publisher_on_all(stream, **options):
+    return pulse_rl.Publisher(stream, group=dist.group.WORLD, threads=1, **options)
+
+
+def forbid_gathers():
+    return mock.patch.object(DTensor, "redistribute", side_effect=AssertionError("gathered"))
+
+
+def publish_counting(publisher, weights):
+    """The digest, and the bytes that this rank read."""
+    with mock.patch.object(Feeder, "add", autospec=True, side_effect=Feeder.add) as add:
+        digest = publisher.publish(weights).digest
+    return digest, sum(call.args[1].nbytes for call in add.call_args_list)
+
+
+def publish_steps(rank, stream, shape, steps):
+    with publisher_on_all(stream, buffer_bytes=256 << 10) as publisher, forbid_gathers():
+        return [publish_counting(publisher, sharded(policy_at(step), *shape)) for step in steps]
+
+
+def check_steps(stream, results, steps):
+    for turn, step in enumerate(steps):
+        model = served(policy_at(step))
+        digests, sizes = zip(*(result[turn] for result in results), strict=True)
+        assert set(digests) == {pulse_rl.digest(model)}
+        assert pulled_bits(stream, version=step) == stored_bits(model)
+        total = sum(len(data) for _, _, data in stored_bits(model).values())
+        assert sum(sizes) == total
+        assert max(sizes) < 1.5 * total / len(results)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=["fsdp2", "hsdp"])
+def test_each_rank_sends_its_own_share_with_no_gather(shape, stream):
+    # 1001 rows divide unevenly, and `gain` has one row, so some shards of it are empty.
+    results = run_ranks(shape[0] * len(shape), publish_steps, stream, shape, range(3))
+    check_steps(stream, results, range(3))
+    assert [version.full for version in pulse_rl.log(stream)] == [True, False, False]
+
+
+def test_a_run_resumes_with_a_patch_under_another_world_size(stream):
+    for step, size in enumerate([2, 3]):
+        check_steps(stream, run_ranks(size, publish_steps, stream, (size,), [step]), [step])
+    with pulse_rl.Publisher(stream) as publisher:
+        publisher.publish(policy_at(2))
+    assert [version.share_changed < 0.05 for version in pulse_rl.log(stream)] == [False, True, True]
+
+
+def train_replicas(rank, stream):
+    model = torch.nn.parallel.DistributedDataParallel(policy_at(0))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    with publisher_on_all(stream) as publisher:
+        for step in range(3):
+            model(torch.tensor([rank, step])).square().mean().backward()
+            optimizer.step()
+            model.module.running += rank + 1  # Running statistics differ by rank.
+            _, size = publish_counting(publisher, model)
+    return stored_bits(served(model.module)), size
+
+
+def test_ddp_replicas_share_the_work_and_rank_0_gives_the_buffers(stream):
+    (first, size_0), (second, size_1) = run_ranks(2, train_replicas, stream)
+    assert pulled_bits(stream) == first != second
+    assert size_0 + size_1 == sum(len(data) for _, _, data in first.values())
+    assert min(size_0, size_1) > 0
+
+
+def publish_stages(rank, stream):
+    with publisher_on_all(stream) as publisher:
+        for step, form in enumerate([dict, iter]):
+            state = served(policy_at(step)).state_dict()
+            del state["head.weight"]
+            # The last rank has nothing.
+            publisher.publish(form(list(state.items())[rank::2] if rank < 2 else []))
+
+
+def test_ranks_may_own_disjoint_tensors(stream):
+    run_ranks(3, publish_stages, stream)
+    for step in range(2):
+        assert pulled_bits(stream, version=step) == stored_bits(served(policy_at(step)))
+
+
+PLACEMENTS = {
+    "columns": [Replicate(), Shard(1)],
+    "tiles": [Shard(0), Shard(1)],
+    "rows_of_rows": [Shard(0), Shard(0)],
+    "everywhere": [Replicate(), Replicate()],
+    "columns_again": [Shard(1), Replicate()],
+}
+WHOLE = {
+    name: torch.arange(7 * 10_001, dtype=torch.int32).reshape(7, -1) * (position + 1)
+    for position, name in enumerate([*PLACEMENTS, "partial", "stage_0", "stage_1"])
+}
+
+
+def publish_placements(rank, stream):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))
+    state = {name: distribute_tensor(WHOLE[name], mesh, how) for name, how in PLACEMENTS.items()}
+    state["partial"] = DTensor.from_local(WHOLE["partial"] * (rank == 3), mesh, [Partial()] * 2)
+    stage = f"stage_{rank // 2}"
+    state[stage] = distribute_tensor(WHOLE[stage], mesh["shard"], [Shard(rank // 2)])
+    with publisher_on_all(stream) as publisher:
+        _, size = publish_counting(publisher, state)
+        publisher.publish(iter(state.items()))
+    return size
+
+
+def test_other_placements_are_gathered_and_spread_over_the_ranks(stream):
+    sizes = run_ranks(4, publish_placements, stream)
+    assert pulled_bits(stream, version=0) == pulled_bits(stream, version=1) == bits(WHOLE)
+    assert max(sizes) < 1.5 * min(sizes)
+
+
+def lora_model():
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], init_lora_weights=False)
+    return peft.get_peft_model(language_model("qwen3_moe"), config)
+
+
+MODELS = {
+    "experts": (lambda: language_model("qwen3_moe"), {}),
+    "fp8": (lambda: language_model("qwen3_moe"), {"transform": pulse_rl.BlockFp8((16, 16))}),
+    "adapter": (lora_model, {}),
+    "merged": (lora_model, {"merge_adapters": True}),
+}
+
+
+def publish_models(rank, folder):
+    for name, (make, options) in MODELS.items():
+        with publisher_on_all(folder / name, **options) as publisher:
+            model = sharded(make(), 2)
+            with forbid_gathers() if name == "experts" else mock.MagicMock():
+                publisher.publish(model)
+
+
+def test_transformers_models_give_the_version_of_one_process(tmp_path):
+    run_ranks(2, publish_models, tmp_path)
+    for name, (make, options) in MODELS.items():
+        with pulse_rl.Publisher(tmp_path / f"{name}-alone", **options) as publisher:
+            publisher.publish(make())
+        ours, alone = (pulse_rl.Subscriber(tmp_path / f).stage() for f in (name, f"{name}-alone"))
+        assert (ours.digest, ours.aliases, ours.files()) == (
+            alone.digest,
+            alone.aliases,
+            alone.files(),
+        )
+
+
+def fail_on_one_rank(rank, stream, how):
+    def failing(name, tensor):
+        if rank == 1 and armed:
+            raise MemoryError("out of memory")
+        yield name, tensor
+
+    armed = False
+    state = sharded(policy_at(1), 2).state_dict()
+    if how == "a bad tensor" and rank == 1:
+        state["running"] = "text"
+    if how == "namesakes":
+        state["expert"] = torch.full((100_000,), float(rank))
+    with publisher_on_all(stream, transform=failing if how == "a transform" else None) as publisher:
+        publisher.publish(sharded(policy_at(0), 2))
+        armed = True
+        with pytest.raises((pulse_rl.PulseError, MemoryError)) as raised:
+            publisher.flush() if how == "another call" and rank == 1 else publisher.publish(state)
+        armed = False
+        publisher.publish(sharded(policy_at(2), 2))
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("a bad tensor", "'running' is a str"),
+        ("a transform", "out of memory"),
+        ("namesakes", "different tensors named 'expert'"),
+        ("another call", "same calls"),
+    ],
+)
+def test_a_failure_on_one_rank_is_raised_on_all_and_publishes_nothing(how, cause, stream):
+    assert all(cause in message for message in run_ranks(2, fail_on_one_rank, stream, how))
+    expected = [pulse_rl.digest(served(policy_at(step))) for step in (0, 2)]
+    assert [version.digest for version in pulse_rl.log(stream)] == expected
+    assert pulled_bits(stream) == stored_bits(served(policy_at(2)))
+
+
+def die_while_reading(rank, stream, victim):
+    models = [sharded(policy_at(step), 3) for step in range(2)]
+    with pytest.raises(pulse_rl.PulseError), publisher_on_all(stream) as publisher:
+        publisher.publish(models[0])
+        publisher.flush()
+        if rank == victim:
+            Feeder.flush = lambda _: os._exit(0)
+        publisher.publish(models[1])
+    return "raised"
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_rank_that_dies_leaves_no_partial_version(victim, stream):
+    results = run_ranks(3, die_while_reading, stream, victim)
+    assert results == [None if rank == victim else "raised" for rank in range(3)]
+    assert len(pulse_rl.log(stream)) == 1
+
+
+def interrupt_while_waiting(rank, stream):
+    with pytest.raises(KeyboardInterrupt), publisher_on_all(stream) as publisher:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        if rank == 0:
+            publisher.publish(policy_at(0))
+        signal.pause()
+    return "stopped"
+
+
+def test_ctrl_c_stops_a_rank_that_waits_for_another(stream):
+    assert run_ranks(2, interrupt_while_waiting, stream) == ["stopped"] * 2
+
+
+def publish_in_a_subgroup_and_exit(rank, stream):
+    global left_open
+    group = dist.new_group([1, 2])
+    model = sharded(policy_at(0), 3)
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="group="):
+        pulse_rl.Publisher(stream).publish(model)
+    if rank > 0:
+        left_open = pulse_rl.Publisher(stream, group=group)
+        left_open.publish(policy_at(0))
+    dist.destroy_process_group()
+
+
+def test_a_subgroup_flushes_at_exit_after_the_process_group_is_gone(stream):
+    run_ranks(3, publish_in_a_subgroup_and_exit, stream)
+    assert pulled_bits(stream) == stored_bits(served(policy_at(0)))
