@@ -2,6 +2,7 @@ import os
 from contextlib import ExitStack
 
 import pytest
+
 import servers
 
 

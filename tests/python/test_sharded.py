@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_ranks import run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch_processes import run_ranks
 from torch_weights import Policy, bits, language_model, nudge, pulled_bits, served, stored_bits
 
 import pulse_rl

@@ -1,0 +1,196 @@
+"""Measures what the Python API costs a trainer and a worker, on CPU tensors.
+
+    python benchmarks/python_api.py OLD NEW [--threads N] [--rounds N]
+
+OLD and NEW are checkpoint folders one step apart. The trainer alternates between them. Each side
+runs in a process of its own, one after the other, and each time is beside its baseline in that
+process. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import load_file
+
+import pulse_rl
+from pulse_rl import _core
+from pulse_rl._arrays import wrap
+
+State = dict[str, torch.Tensor]
+T = TypeVar("T")
+MB = 1e6
+
+
+@dataclass
+class Figure:
+    label: str
+    value: float
+    unit: str
+    limit: float | None = None
+    detail: str = ""
+
+    @property
+    def missed(self) -> bool:
+        return self.limit is not None and self.value > self.limit
+
+    def __str__(self) -> str:
+        target = "" if self.limit is None else f"at most {self.limit:.4g}"
+        verdict = "" if self.limit is None else "MISSED" if self.missed else "met"
+        value = f"{self.value:.2f}" if self.unit == "x" else f"{self.value:.1f}"
+        return f"{self.label:<48}{value:>8} {self.unit:<3} {target:<14}{verdict:<8}{self.detail}"
+
+
+class MemoryWatch:
+    """The most anonymous memory that this process has had, above what it had at the start."""
+
+    def __init__(self) -> None:
+        self._start = self._peak = self.now()
+        self._stop = threading.Event()
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    @staticmethod
+    def now() -> int:
+        fields = dict(
+            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
+        )
+        return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) << 10
+
+    def figure(self, label: str, model_bytes: int) -> Figure:
+        self._stop.set()
+        added = max(self._peak, self.now()) - self._start
+        return Figure(label, added / MB, "MB", 1.1 * model_bytes / MB + 256)
+
+    def _sample(self) -> None:
+        while not self._stop.wait(0.01):
+            self._peak = max(self._peak, self.now())
+
+
+def load(folder: Path) -> State:
+    files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        sys.exit(f"{folder} holds no safetensors file")
+    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+
+
+def size_of(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def ratio(label: str, times: list[float], baseline: list[float], limit: float | None) -> Figure:
+    ours, theirs = statistics.median(times), statistics.median(baseline)
+    return Figure(label, ours / theirs, "x", limit, f"{ours * 1e3:.0f} ms / {theirs * 1e3:.0f} ms")
+
+
+def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
+    states = [load(args.old), load(args.new)]
+    views = [[(a.info, a.memory()) for a in map(wrap, s, s.values())] for s in states]
+    holds, diffs, anchors = [], [], []
+    watch = MemoryWatch()
+    with pulse_rl.Publisher(stream, dtype=None, threads=args.threads) as publisher:
+        first = seconds(partial(publisher.publish, states[0]))
+        publisher.flush()
+        for turn in range(1, args.rounds + 3):
+            anchor = turn > args.rounds
+            held = seconds(partial(publisher.publish, states[turn % 2], anchor=anchor))
+            (anchors if anchor else holds).append(held)
+            publisher.flush()
+            # The library's own diff, with none of the package's Python around it.
+            pair = views[1 - turn % 2], views[turn % 2]
+            diffs.append(seconds(partial(_core.diff, *pair, "context", False, args.threads)))
+    step = pulse_rl.log(stream)[1]
+    print(f"{step.dense_bytes / MB:.0f} MB, {step.share_changed:.2%} changed", flush=True)
+    return [
+        ratio("publish holds the trainer / C++ diff", holds, diffs, 1.5),
+        ratio("  on an anchor step", anchors, diffs, None),
+        ratio("  for the first version", [first], diffs, None),
+        watch.figure("memory that the publisher adds", size_of(states[0])),
+    ]
+
+
+def worker(args: argparse.Namespace, stream: Path, base: str) -> list[Figure]:
+    model, spare = load(args.old), load(args.new)
+
+    def dense_copy() -> None:
+        for name, tensor in spare.items():
+            tensor.copy_(model[name])
+
+    pauses, copies = [], []
+    watch = MemoryWatch()
+    target = model if base == "target" else None
+    with pulse_rl.Subscriber(stream, target=target, threads=args.threads) as subscriber:
+        for version in range(args.rounds + 1):
+            with subscriber.stage(version=version) as update:
+                pauses.append(seconds(partial(update.apply_to, model)))
+            copies.append(seconds(dense_copy))
+        if pulse_rl.digest(model) != update.digest:
+            sys.exit("the worker's weights are wrong")
+    return [
+        ratio(f"commit pause / dense copy, from the {base}", pauses[1:], copies, 0.5),
+        watch.figure(f"memory that the subscriber adds, from the {base}", size_of(model)),
+    ]
+
+
+def endurance(args: argparse.Namespace, stream: Path) -> list[Figure]:
+    model = {f"layer{i}": torch.randn(512, 512).bfloat16() for i in range(8)}
+    served = {name: torch.zeros_like(tensor) for name, tensor in model.items()}
+    subscriber = pulse_rl.Subscriber(stream, poll=0.001, threads=args.threads)
+    used = []
+    with pulse_rl.Publisher(stream, threads=args.threads) as publisher:
+        for _ in range(1000):
+            for tensor in model.values():
+                tensor.view(-1).view(torch.int16)[torch.randint(512 * 512, (2600,))] ^= 1
+            publisher.publish(model)
+            with subscriber.stage() as update:
+                update.apply_to(served)
+            used.append(MemoryWatch.now())
+    early, late = statistics.median(used[300:400]), statistics.median(used[900:])
+    label = "memory growth of both, rounds 350 to 950"
+    return [Figure(label, (late - early) / MB, "MB", size_of(model) / MB, "a 4 MB model")]
+
+
+def alone(function: Callable[..., T], args: argparse.Namespace, *arguments: Any) -> T:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (args.threads,)) as pool:
+        return pool.submit(function, args, *arguments).result()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("old", type=Path)
+    parser.add_argument("new", type=Path)
+    parser.add_argument("--threads", type=int, default=1, help="for PULSE and its baselines alike")
+    parser.add_argument("--rounds", type=int, default=9, help="steps of which medians are taken")
+    args = parser.parse_args()
+    print(f"{pulse_rl.simd_target()}, threads: {args.threads}")
+    with tempfile.TemporaryDirectory() as folder:
+        stream = Path(folder) / "stream"
+        figures = alone(trainer, args, stream)
+        figures += alone(worker, args, stream, "mirror")
+        figures += alone(worker, args, stream, "target")
+        figures += alone(endurance, args, Path(folder) / "small")
+    print(*figures, sep="\n")
+    return int(any(figure.missed for figure in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
