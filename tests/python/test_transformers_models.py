@@ -140,12 +140,14 @@ def test_merging_never_moves_the_trainers_weights(use_dora, stream, tmp_path, pu
     trainer = with_lora(use_dora=use_dora)
     nudge(trainer, 0)
     before, logits_before = bits(trainer), logits(trainer)
-    publisher_for(merge_adapters=True).publish(trainer).wait()
+    publisher = publisher_for(merge_adapters=True)
+    publisher.publish(trainer).wait()
     assert bits(trainer) == before
     assert torch.equal(logits(trainer), logits_before)
     pulse_rl.pull(stream, tmp_path / "pulled")
     merged = served(copy.deepcopy(trainer).merge_and_unload())
     assert bits(AutoModelForCausalLM.from_pretrained(tmp_path / "pulled")) == bits(merged)
+    assert publisher.publish(merged.named_parameters(), like=trainer).info.changed == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])

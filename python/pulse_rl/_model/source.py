@@ -29,7 +29,7 @@ def read_source(
     weights: Weights, casting: Casting, merge_adapters: bool = False, like: object = None
 ) -> Source:
     if like is not None:
-        return _exported_source(weights, like, casting)
+        return _exported_source(weights, like, casting, merge_adapters)
     if is_module(weights):
         return _module_source(weights, casting, merge_adapters)
     if merge_adapters:
@@ -108,12 +108,20 @@ def _module_source(wrapped: Any, casting: Casting, merge_adapters: bool) -> Sour
         files = {"adapter_config.json": adapters.adapter_config(model)}
         # PEFT loads no aliases, so tied adapter weights are stored under each name.
         return Source(list(named.values()), files=files, stem="adapter_model")
+    return _saved_source(*_served_weights(wrapped, casting))
+
+
+def _served_weights(wrapped: Any, casting: Casting) -> tuple[Any, dict[str, Weight]]:
+    """The bare model and its weights, with their casts and with any adapter merged."""
+    from pulse_rl._model import adapters, modules
+
+    model = modules.unwrap(wrapped)
     if adapters.has_adapter(model):
-        named = adapters.merged_weights(model)
+        weights = adapters.merged_weights(model)
         model = modules.unwrap(adapters.base_model(model))
     else:
-        named = modules.module_weights(wrapped)
-    return _saved_source(model, casting.of_module(named, model))
+        weights = modules.module_weights(wrapped)
+    return model, casting.of_module(weights, model)
 
 
 def _saved_source(model: Any, weights: dict[str, Weight]) -> Source:
@@ -124,17 +132,16 @@ def _saved_source(model: Any, weights: dict[str, Weight]) -> Source:
     return Source(stored, aliases, files, dtype=main_dtype(stored))
 
 
-def _exported_source(weights: Any, like: Any, casting: Casting) -> Source:
+def _exported_source(weights: Any, like: Any, casting: Casting, merge_adapters: bool) -> Source:
     if not is_module(like) or is_module(weights):
         raise InvalidArgumentError("like= takes the module that a state dict or iterator is from")
     from pulse_rl._model import adapters, modules
     from pulse_rl._model.exported import exported_weights
     from pulse_rl._model.saved_layout import SavedLayout
 
-    model = modules.unwrap(like)
-    if adapters.has_adapter(model):
-        raise UnsupportedError("like= does not take a PEFT model; publish the model itself")
-    own = casting.of_module(modules.module_weights(like), model)
+    if adapters.has_adapter(modules.unwrap(like)) and not merge_adapters:
+        raise UnsupportedError("like= takes a PEFT model only with merge_adapters=True")
+    model, own = _served_weights(like, casting)
     pairs = bare_pairs(weights) if is_one_pass(weights) else bare_state(weights).items()
     source = _saved_source(model, own)
     source.weights = exported_weights(pairs, own, SavedLayout(model, own))
