@@ -101,8 +101,10 @@ def ratio(label: str, times: list[float], baseline: list[float], limit: float | 
 
 def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
     states = [load(args.old), load(args.new)]
-    views = [[(a.info, a.memory()) for a in map(wrap, s, s.values())] for s in states]
-    holds, diffs, anchors = [], [], []
+    views = [[(a.info, a.contiguous()) for a in map(wrap, s, s.values())] for s in states]
+    holds: list[float] = []
+    anchors: list[float] = []
+    diffs = []
     watch = MemoryWatch()
     with pulse_rl.Publisher(stream, dtype=None, threads=args.threads) as publisher:
         first = seconds(partial(publisher.publish, states[0]))

@@ -1,4 +1,4 @@
-"""Keeps every step of a run, then evaluates an old one: python examples/evaluate_old_step.py STREAM"""
+"""Keeps every step, then evaluates an old one: python examples/evaluate_old_step.py STREAM"""
 
 import argparse
 import tempfile

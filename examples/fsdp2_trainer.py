@@ -1,4 +1,4 @@
-"""Each rank publishes its own shard: torchrun --nproc-per-node 2 examples/fsdp2_trainer.py STREAM"""
+"""Each rank publishes its shard: torchrun --nproc-per-node 2 examples/fsdp2_trainer.py STREAM"""
 
 import argparse
 import os

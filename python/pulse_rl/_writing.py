@@ -68,9 +68,13 @@ class Writer:
     ) -> None:
         slots = self._match(target, layout, aliases)
         _check_ties(update, slots)
-        in_place = [(slot.array.info, slot.array.memory()) for slot in slots]
+        in_place = [
+            (slot.array.info, memory)
+            for slot in slots
+            if (memory := slot.array.memory()) is not None
+        ]
         try:
-            if all(memory is not None for _, memory in in_place):
+            if len(in_place) == len(slots):
                 self._fingerprints = {}
                 update.apply_to(in_place)
             else:

@@ -37,8 +37,8 @@ def diff(
     ties = split_ties(old)[1]
     if ties != split_ties(new)[1]:
         ties = {}
-    views = [_views(w for name, w in side.items() if name not in ties) for side in (old, new)]
-    return _core.diff(*views, codec, sha256, threads)
+    one, other = (_views(w for n, w in side.items() if n not in ties) for side in (old, new))
+    return _core.diff(one, other, codec, sha256, threads)
 
 
 def apply(patch: Patch, target: Weights, *, threads: int = 0) -> None:
@@ -108,7 +108,7 @@ def _views(weights: Iterable[Weight], copy: bool = False) -> list[tuple[TensorIn
 
 def _apply_in_place(patch: Memory, arrays: list[Array], threads: int) -> None:
     copies = {array: array.copy() for array in arrays if array.memory() is None}
-    views = [(a.info, copies[a] if a in copies else a.memory()) for a in arrays]
+    views = [(a.info, copies[a] if a in copies else a.contiguous()) for a in arrays]
     _core.apply(patch, views, threads)
     for array, data in copies.items():
         array.write(0, data)

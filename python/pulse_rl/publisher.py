@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pulse_rl import _core
 from pulse_rl._arrays.staging import Staging
@@ -23,6 +23,9 @@ from pulse_rl.transforms import TransformFunction
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.nn import Module
+
+# As in typeshed: spares a check for None to the many callers who never ask to skip.
+MaybeNone: TypeAlias = Any
 
 _logger = logging.getLogger("pulse_rl")
 
@@ -163,7 +166,7 @@ class Publisher:
         aliases: Mapping[str, str] | None = None,
         anchor: bool = False,
         full: bool = False,
-    ) -> Receipt | None:
+    ) -> Receipt | MaybeNone:
         """Reads a module, a state dict or an iterator of (name, tensor) as the next version.
 
         An iterator is always drained, and may reuse a tensor's memory for the next. Returns None

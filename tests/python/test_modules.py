@@ -320,5 +320,5 @@ def test_an_iterator_like_a_module_gives_the_modules_version(publisher_for):
         (f"module.{name}", tensor.detach().clone()) for name, tensor in model.named_parameters()
     )
     assert publisher.publish(exported, like=model).digest == expected
-    with pytest.raises(pulse_rl.InvalidArgumentError, match="ended without 'gain.bias'"):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=r"ended without 'gain\.bias'"):
         publisher.publish(iter(list(model.named_parameters())[:-1]), like=model)

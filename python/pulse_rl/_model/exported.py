@@ -24,7 +24,7 @@ def exported_weights(
         partners = layout.converted_with(weight.name)
         if any(partner in awaited for partner in partners):
             # The iterator may reuse this memory before the others come.
-            held[weight.name] = replace(weight, value=weight.value.detach().clone())
+            held[weight.name] = replace(weight, value=weight.inputs[0].detach().clone())
         else:
             group = {name: held.pop(name) for name in partners if name != weight.name}
             yield from layout.convert(group | {weight.name: weight}).values()
