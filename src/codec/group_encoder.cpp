@@ -40,9 +40,10 @@ class Encoder final : public GroupEncoder {
     check_chunk(dtype, before, after);
     ++chunk_count_;
     if (!before.empty()) return add_changes(dtype, before, after, advance);
+    const uint64_t crc = crc64(after);  // First, since it is the fastest to pull bytes from memory.
     add_dense(dtype, after, SIZE_MAX);
     if (advance != nullptr) std::memmove(advance, after.data(), after.size());
-    return {{0, crc64(after)}, static_cast<uint32_t>(after.size() / element_bytes(dtype))};
+    return {{0, crc}, static_cast<uint32_t>(after.size() / element_bytes(dtype))};
   }
 
   [[nodiscard]] bool full() const override {

@@ -47,10 +47,6 @@ class Blocks {
 template <typename Lane, size_t kStreams>
 class Lookahead {
  public:
-  static constexpr size_t kLineBytes = 64;
-  static constexpr size_t kBlockBytes = Blocks<Lane>::kBytes;
-  static constexpr size_t kDistance = 8 * kKiB;
-
   explicit Lookahead(std::array<const uint8_t*, kStreams> streams) : streams_(streams) {}
 
   // Shares what `block` should ask for, less what was asked for early, among 64 steps.
@@ -66,6 +62,10 @@ class Lookahead {
   HWY_INLINE void step_early() { request(kLineBytes); }
 
  private:
+  static constexpr size_t kLineBytes = 64;
+  static constexpr size_t kBlockBytes = Blocks<Lane>::kBytes;
+  static constexpr size_t kDistance = 8 * kKiB;
+
   HWY_INLINE void request(size_t stride) {
     for (const uint8_t* stream : streams_) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -169,7 +169,8 @@ uint64_t scan_lanes(LaneFormat format, uint32_t window, ByteView before, ByteVie
       if (kByClass) {
         const uint32_t c = class_by_exponent[old_value >> format.exponent_shift & 255];
         const uint32_t rank = rank_in_block(classes, lane, c);
-        out.gaps[count] = (rank - next_rank[c]) | c << ChangeList::kClassShift;
+        // The modulus matters only if `before` is written during the scan, as does the cap below.
+        out.gaps[count] = (rank - next_rank[c]) % kChunkBytes | c << ChangeList::kClassShift;
         next_rank[c] = rank + 1;
         ++changes[c];
       }
@@ -177,7 +178,8 @@ uint64_t scan_lanes(LaneFormat format, uint32_t window, ByteView before, ByteVie
     for (size_t c = 0; kByClass && c < kClasses; ++c) next_rank[c] -= members[c];
   }
   next_rank[0] += old_blocks.padding_lanes();
-  for (size_t c = 0; c < kClasses; ++c) out.members_left[c] = 0 - next_rank[c];
+  for (size_t c = 0; c < kClasses; ++c)
+    out.members_left[c] = std::min<uint32_t>(0 - next_rank[c], kChunkBytes);
   out.changes = changes;
   out.count = count;
   return crc;

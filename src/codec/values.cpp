@@ -11,6 +11,8 @@ constexpr size_t kGapPlanes = 3;
 constexpr size_t kPlanes = kGapPlanes + 4;
 constexpr size_t kMaxGroupChanges = kFullGroupChanges + kChunkBytes;
 
+using PlaneSizes = std::array<size_t, kPlanes>;
+
 size_t planes_used(Dtype dtype) { return kGapPlanes + lane_format(dtype).bytes; }
 bool splits_elements(Dtype dtype) { return element_bytes(dtype) > lane_format(dtype).bytes; }
 
@@ -22,55 +24,64 @@ class ValuesEncoder final : public SparseEncoder {
     return kernels().scan(lane_format(dtype), before, after, changes);
   }
 
-  // A value costs about the same either way, and past this share the gaps outweigh the lanes saved.
   size_t propose(ChunkShape shape, const ChangeList& changes) override {
-    const size_t lanes = shape.bytes / lane_format(shape.dtype).bytes;
-    return splits_elements(shape.dtype) || changes.count * 8 > lanes * 7 ? SIZE_MAX : 0;
+    const LaneFormat format = lane_format(shape.dtype);
+    const size_t lanes = shape.bytes / format.bytes;
+    // Past this share the gaps outweigh the lanes saved.
+    if (splits_elements(shape.dtype) || changes.count * 8 > lanes * 7) return SIZE_MAX;
+    with_lane_type(format.bytes, [&](auto zero) { pack<decltype(zero)>(format, changes); });
+    if (changes.count * 8 < lanes) return 0;
+    ByteWriter trial;
+    for (size_t p = 0; p < planes_used(shape.dtype); ++p) {
+      writer_.write(compressor_, {&planes_[p][sizes_[p]], changes.count}, trial);
+    }
+    return trial.size();
   }
 
   void accept(ChunkShape shape, const ChangeList& changes) override {
-    const LaneFormat format = lane_format(shape.dtype);
-    const size_t count = changes.count;
-    std::array<uint8_t*, kPlanes> out{};
-    for (size_t p = 0; p < planes_used(shape.dtype); ++p) {
-      planes_[p].resize(planes_[p].size() + count);
-      out[p] = &planes_[p][planes_[p].size() - count];
-    }
-    with_lane_type(format.bytes, [out, count, format, &changes](auto zero) {
-      using Lane = decltype(zero);
-      uint32_t next = 0;
-      for (size_t i = 0; i < count; ++i) {
-        const uint32_t gap = changes.lanes[i] - next;
-        next += gap + 1;
-        const Lane value = std::rotl(static_cast<Lane>(changes.values[i]), plane_rotation(format));
-        for (size_t p = 0; p < kGapPlanes; ++p) out[p][i] = static_cast<uint8_t>(gap >> 8 * p);
-        for (size_t p = 0; p < sizeof(Lane); ++p) {
-          out[kGapPlanes + p][i] = static_cast<uint8_t>(value >> 8 * (sizeof(Lane) - 1 - p));
-        }
-      }
-    });
-    counts_.push_back(static_cast<uint32_t>(count));
+    for (size_t p = 0; p < planes_used(shape.dtype); ++p) sizes_[p] += changes.count;
+    counts_.push_back(static_cast<uint32_t>(changes.count));
   }
 
   std::vector<uint32_t> finish(ByteWriter& out) override {
-    for (Bytes& plane : planes_) {
-      writer_.write(compressor_, plane, out);
-      plane.clear();
+    for (size_t p = 0; p < kPlanes; ++p) {
+      writer_.write(compressor_, {planes_[p].data(), std::exchange(sizes_[p], 0)}, out);
     }
     return std::exchange(counts_, {});
   }
 
  private:
+  template <typename Lane>
+  void pack(LaneFormat format, const ChangeList& changes) {
+    const size_t count = changes.count;
+    std::array<uint8_t*, kGapPlanes + sizeof(Lane)> out{};
+    for (size_t p = 0; p < out.size(); ++p) {
+      planes_[p].resize(std::max(planes_[p].size(), sizes_[p] + count));
+      out[p] = &planes_[p][sizes_[p]];
+    }
+    uint32_t next = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const uint32_t gap = changes.lanes[i] - next;
+      next += gap + 1;
+      const Lane value = std::rotl(static_cast<Lane>(changes.values[i]), plane_rotation(format));
+      for (size_t p = 0; p < kGapPlanes; ++p) out[p][i] = static_cast<uint8_t>(gap >> 8 * p);
+      for (size_t p = 0; p < sizeof(Lane); ++p) {
+        out[kGapPlanes + p][i] = static_cast<uint8_t>(value >> 8 * (sizeof(Lane) - 1 - p));
+      }
+    }
+  }
+
   Compressor compressor_;
   PlaneWriter writer_;
-  std::array<Bytes, kPlanes> planes_;
+  std::array<Bytes, kPlanes> planes_;  // The group's `sizes_` bytes, then the chunk last proposed.
+  PlaneSizes sizes_{};
   std::vector<uint32_t> counts_;
 };
 
 class ValuesDecoder final : public SparseDecoder {
  public:
   ValuesDecoder(Compressor compressor, ByteView section, std::span<const SparseChunk> chunks) {
-    Offsets sizes{};
+    PlaneSizes sizes{};
     for (const SparseChunk& chunk : chunks) {
       const Dtype dtype = chunk.shape.dtype;
       if (splits_elements(dtype) || chunk.length > chunk.shape.bytes / lane_format(dtype).bytes) {
@@ -114,10 +125,9 @@ class ValuesDecoder final : public SparseDecoder {
   }
 
  private:
-  using Offsets = std::array<size_t, kPlanes>;
   struct Chunk {
     SparseChunk listed;
-    Offsets offsets;
+    PlaneSizes offsets;
   };
 
   template <typename Lane>
