@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/file.h"
+
+namespace pulse {
+
+// Mapped memory. A forked child does not inherit it, so that a data loader's workers never make
+// the kernel copy a mirror.
+class Pages {
+ public:
+  // Zeroed, and in huge pages where the kernel allows.
+  static Pages anonymous(uint64_t bytes);
+  // The start of a file that only this process writes. Disk space is reserved first, since a write
+  // to a mapped hole on a full disk would kill the process.
+  static Pages of_file(const File& file, uint64_t bytes);
+
+  Pages(Pages&& other) noexcept;
+  Pages& operator=(Pages&& other) noexcept;
+  ~Pages();
+
+  [[nodiscard]] MutableByteView bytes() const { return usable_; }
+
+ private:
+  Pages(void* start, uint64_t mapped_bytes);
+
+  MutableByteView mapped_;
+  MutableByteView usable_;
+  pid_t owner_;
+};
+
+}  // namespace pulse

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "patch/windows.h"
+#include "tensor/weights.h"
+
+namespace pulse {
+
+// What names a checkpoint exactly.
+struct State {
+  Hash weights{};  // The digest that users see.
+  Hash files{};    // Layout::files_digest.
+  bool operator==(const State&) const = default;
+};
+
+struct Extent {
+  Range range;
+  uint64_t crc = 0;
+};
+using Extents = std::vector<Extent>;
+
+// Appends, joining the extent to the last if it follows on.
+void add_extent(Extents& extents, const Extent& extent);
+Extents joined(const std::vector<Extents>& lists);
+
+// Each tensor's CRC. Throws kInvalidArgument unless the extents cover every byte exactly once.
+std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents);
+// The same, reading those tensors that `known` does not touch.
+std::vector<uint64_t> read_crcs(const Weights& weights, const RunOptions& run, Extents known = {});
+
+Hash weights_digest(const Layout& layout, std::span<const uint64_t> crcs);
+Hash read_digest(const Weights& weights, const RunOptions& run, Extents known = {});
+
+// Of all tensors' bytes, in name order.
+Hash weights_sha256(const Weights& weights, const RunOptions& run);
+
+}  // namespace pulse

@@ -1,0 +1,196 @@
+#include "patch/encoder.h"
+
+#include <condition_variable>
+#include <mutex>
+
+#include "base/parallel.h"
+
+namespace pulse {
+namespace {
+
+// One thread's share, and the most that one set of code tables serves.
+constexpr uint64_t kTaskCost = 32 * kMiB;
+constexpr uint64_t kDenseCostFactor = 4;  // A dense chunk is slower, and has no tables to share.
+
+// Lets tasks that run at once take one step each in their order.
+class Turns {
+ public:
+  template <typename Action>
+  void take(size_t turn, const Action& action) {
+    std::unique_lock lock(mutex);
+    moved_.wait(lock, [&] { return next_ == turn || broken_; });
+    if (broken_) return;
+    action();
+    ++next_;
+    moved_.notify_all();
+  }
+
+  void give_up() {
+    const std::lock_guard lock(mutex);
+    broken_ = true;
+    moved_.notify_all();
+  }
+
+  std::mutex mutex;
+
+ private:
+  std::condition_variable moved_;
+  size_t next_ = 0;
+  bool broken_ = false;
+};
+
+}  // namespace
+
+struct PatchEncoder::Chunk {
+  const Segment* segment;
+  Range range;
+};
+
+struct PatchEncoder::Coder {
+  std::unique_ptr<codec::GroupEncoder> group;
+  Scratch before;
+  Scratch after;
+  std::vector<Range> chunks;
+  std::vector<EncodedGroup> finished;
+  Totals totals;
+  uint64_t read_bytes = 0;
+
+  void add(const Segment& segment, const Range& range) {
+    const ByteView old =
+        segment.before ? segment.before(range.begin, before.take(range.size())) : ByteView();
+    uint8_t* advance = segment.advance == nullptr
+                           ? nullptr
+                           : segment.advance + (range.begin - segment.range.begin);
+    const codec::ChunkScan scan = group->add(
+        segment.dtype, old, segment.after(range.begin, after.take(range.size())), advance);
+    if (segment.before) add_extent(totals.before, {range, scan.crcs.before});
+    add_extent(totals.after, {range, scan.crcs.after});
+    totals.changed += scan.changed;
+    read_bytes += range.size();
+    chunks.push_back(range);
+    if (group->full()) close_group();
+  }
+
+  void close_group() {
+    if (!chunks.empty()) finished.push_back({std::exchange(chunks, {}), group->finish()});
+  }
+};
+
+TensorReader reader_of(const Weights& weights, size_t tensor) {
+  return [&weights, tensor](uint64_t offset, MutableByteView scratch) {
+    return weights.read(tensor, offset, scratch);
+  };
+}
+
+TensorReader reader_of(ByteView bytes, uint64_t begin) {
+  return [start = bytes.data(), begin](uint64_t offset, MutableByteView scratch) {
+    return ByteView(start + (offset - begin), scratch.size());
+  };
+}
+
+PatchEncoder::PatchEncoder(Codec codec, RunOptions run, uint64_t expected_bytes,
+                           std::function<void(EncodedGroup)> emit)
+    : codec_(codec_id(codec)),
+      run_(std::move(run)),
+      expected_bytes_(expected_bytes),
+      emit_(std::move(emit)) {}
+
+PatchEncoder::~PatchEncoder() = default;
+
+void PatchEncoder::add(std::span<const Segment> segments) {
+  std::vector<std::vector<Chunk>> tasks(1);
+  for (const Segment& segment : segments) {
+    const Range& whole = segment.range;
+    for (uint64_t at = whole.begin, end = 0; at < whole.end; at = end) {
+      end = next_edge(at, kCellBytes, whole.end);
+      tasks.back().push_back({&segment, {whole.tensor, at, end}});
+      open_cost_ += (end - at) * (segment.before ? 1 : kDenseCostFactor);
+      if (open_cost_ < kTaskCost) continue;
+      open_cost_ = 0;
+      tasks.emplace_back();
+    }
+  }
+
+  Turns turns;
+  std::unique_ptr<Coder> continued = std::move(open_);
+  parallel_for(tasks.size(), thread_count(run_.threads), [&](unsigned, size_t task) {
+    try {
+      std::unique_ptr<Coder> coder = task == 0 ? std::move(continued) : nullptr;
+      if (!coder) {
+        const std::lock_guard lock(turns.mutex);
+        coder = take_coder();
+      }
+      for (const Chunk& chunk : tasks[task]) {
+        run_.cancel.check();
+        coder->add(*chunk.segment, chunk.range);
+      }
+      const bool stays_open = task + 1 == tasks.size();
+      if (!stays_open) coder->close_group();
+      turns.take(task, [&] {
+        emit_from(*coder);
+        (stays_open ? open_ : spare_.emplace_back()) = std::move(coder);
+      });
+    } catch (...) {
+      turns.give_up();
+      throw;
+    }
+  });
+}
+
+PatchEncoder::Totals PatchEncoder::finish() {
+  if (open_) {
+    open_->close_group();
+    emit_from(*open_);
+  }
+  open_.reset();
+  spare_.clear();
+  return std::move(totals_);
+}
+
+std::unique_ptr<PatchEncoder::Coder> PatchEncoder::take_coder() {
+  if (spare_.empty()) return std::make_unique<Coder>(Coder{codec::GroupEncoder::make(codec_)});
+  std::unique_ptr<Coder> coder = std::move(spare_.back());
+  spare_.pop_back();
+  return coder;
+}
+
+void PatchEncoder::emit_from(Coder& coder) {
+  for (EncodedGroup& group : std::exchange(coder.finished, {})) emit_(std::move(group));
+  const Totals totals = std::exchange(coder.totals, {});
+  for (const Extent& extent : totals.before) add_extent(totals_.before, extent);
+  for (const Extent& extent : totals.after) add_extent(totals_.after, extent);
+  totals_.changed += totals.changed;
+  if (coder.read_bytes == 0) return;
+  read_bytes_ += std::exchange(coder.read_bytes, 0);
+  run_.observer.progress({"encode", read_bytes_, expected_bytes_});
+}
+
+GroupEntry group_entry(const Layout& layout, Codec codec, std::span<const Range> chunks,
+                       uint64_t payload_bytes) {
+  GroupEntry entry{codec_id(codec), payload_bytes};
+  for (const Range& chunk : chunks) {
+    const uint64_t begin = layout.start(chunk.tensor) + chunk.begin;
+    // Spans join only where a reader would cut them again.
+    if (!entry.spans.empty() && entry.spans.back().end == begin && chunk.begin % kCellBytes == 0) {
+      entry.spans.back().end += chunk.size();
+    } else {
+      entry.spans.push_back({begin, begin + chunk.size()});
+    }
+  }
+  return entry;
+}
+
+PatchIndex index_between(const Layout* before, const Layout& after, Codec codec, uint64_t changed) {
+  PatchIndex index{codec};
+  if (before != nullptr) index.base = State{{}, before->files_digest()};
+  index.target.files = after.files_digest();
+  index.same_tensors = before != nullptr && before->tensors() == after.tensors();
+  index.edits = diff_file_tables(before, after);
+  index.counts = {after.tensors().size(), after.total_bytes(), 0, changed};
+  for (size_t tensor = 0; tensor < after.tensors().size(); ++tensor) {
+    index.counts.elements += after.bytes(tensor) / element_bytes(after.tensors()[tensor].dtype);
+  }
+  return index;
+}
+
+}  // namespace pulse

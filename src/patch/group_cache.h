@@ -1,0 +1,52 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "patch/chain.h"
+
+namespace pulse {
+
+// A group that is read and ready to decode.
+struct OpenGroup {
+  struct Chunk {
+    uint64_t position;  // Among the link's tensors' bytes, end to end.
+    uint32_t bytes;
+    uint32_t number;  // In the group.
+  };
+
+  codec::Id codec = codec::Id::kDense;
+  Bytes payload;
+  std::unique_ptr<codec::GroupDecoder> decoder;
+  std::vector<Chunk> chunks;  // Sorted by position.
+
+  // Null if no chunk starts there.
+  [[nodiscard]] const Chunk* chunk_at(uint64_t position) const;
+};
+
+// The groups that were used last, within a budget of memory. Threads share one.
+class GroupCache {
+ public:
+  explicit GroupCache(uint64_t budget) : budget_(budget) {}
+
+  std::shared_ptr<const OpenGroup> open(const Link& link, size_t group);
+
+ private:
+  struct Slot {
+    const GroupEntry* entry = nullptr;
+    uint64_t cost = 0;
+    std::mutex loading;
+    std::shared_ptr<const OpenGroup> group;
+  };
+  using Slots = std::list<std::shared_ptr<Slot>>;
+
+  std::shared_ptr<Slot> slot_for(const GroupEntry& entry);
+
+  const uint64_t budget_;
+  std::mutex mutex_;
+  Slots newest_first_;
+  std::map<const GroupEntry*, Slots::iterator> places_;
+  uint64_t cost_ = 0;
+};
+
+}  // namespace pulse

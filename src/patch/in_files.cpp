@@ -1,0 +1,147 @@
+// The calls of pulse/patch.h that work on files.
+#include "base/fail.h"
+#include "patch/base_check.h"
+#include "patch/checkpoint_notes.h"
+#include "patch/memory_weights.h"
+#include "patch/patch_file.h"
+#include "tensor/checkpoint_writer.h"
+#include "tensor/file_names.h"
+#include "tensor/target_folder.h"
+
+namespace pulse {
+namespace {
+
+std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path) {
+  return Checkpoint::open(path, {std::string(kSingleFileName)});
+}
+
+bool same_file(const fs::path& left, const fs::path& right) {
+  std::error_code absent;
+  return fs::equivalent(left, right, absent);
+}
+
+// An output replaces its path by a rename, which must never take away an input or a device.
+void check_output_file(const fs::path& output, const std::vector<fs::path>& inputs) {
+  std::error_code absent;
+  if (output.filename().empty() ||
+      (fs::exists(output, absent) && !fs::is_regular_file(output, absent))) {
+    fail(Code::kInvalidArgument, "the output {} must be a regular file", quote(output.string()));
+  }
+  for (const fs::path& input : inputs) {
+    if (same_file(input, output)) {
+      fail(Code::kInvalidArgument, "the output {} is also an input; choose another name",
+           quote(output.string()));
+    }
+  }
+}
+
+void add_files(const Checkpoint& checkpoint, const fs::path& path, std::vector<fs::path>& files) {
+  for (const FileEntry& file : checkpoint.layout()->files()) {
+    files.push_back(checkpoint.is_single_file() ? path : path / file.path);
+  }
+}
+
+Chain chain_of(const Checkpoint& base, const std::vector<fs::path>& patches,
+               const RunOptions& run) {
+  Chain chain(base.layout());
+  for (const fs::path& path : patches) {
+    const OpenPatch patch = OpenPatch::of_file(path, run.cancel);
+    with_context(quote(path.string()), [&] {
+      try {
+        chain.append(patch.index, patch.read_part);
+      } catch (const Error& error) {
+        // Wrong weights are the more useful thing to hear of.
+        if (error.code() == Code::kWrongBase && chain.links().empty()) {
+          check_base_digest(*patch.index, read_digest(base, run));
+        }
+        throw;
+      }
+    });
+  }
+  return chain;
+}
+
+void write_out(const Replay& replay, CheckpointWriter& writer, const RunOptions& run) {
+  prove_patches(replay, run, [&] {
+    return replay_all(replay, run, [&](const Range& window, ByteView bytes) {
+      writer.write(window.tensor, window.begin, bytes);
+    });
+  });
+  writer.finish();
+}
+
+}  // namespace
+
+PatchInfo diff_files(const fs::path& before, const fs::path& after, const fs::path& patch,
+                     const DiffOptions& options, const RunOptions& run) {
+  const auto old_weights = open_checkpoint(before);
+  const auto new_weights = open_checkpoint(after);
+  note_left_out(*new_weights, run.observer);
+  std::vector<fs::path> inputs;
+  add_files(*old_weights, before, inputs);
+  add_files(*new_weights, after, inputs);
+  check_output_file(patch, inputs);
+
+  make_folders(folder_of(patch));
+  PendingFile output(patch);
+  uint64_t written = 0;
+  PatchInfo info =
+      write_patch(*old_weights, *new_weights, false, options, run, [&](ByteView bytes) {
+        output.file().write(written, bytes);
+        written += bytes.size();
+      });
+  output.commit(Durability::kSurvivesProcess);
+  return info;
+}
+
+CheckpointInfo apply_files(const fs::path& before, const std::vector<fs::path>& patches,
+                           const fs::path& after, const RunOptions& run) {
+  if (patches.empty()) fail(Code::kInvalidArgument, "no patch was given");
+  const auto base = open_checkpoint(before);
+  const Replay replay(chain_of(*base, patches, run), base.get());
+  const LayoutPtr& layout = replay.layout();
+
+  std::error_code absent;
+  const bool one_file = layout->files().size() == 1 && layout->files()[0].holds_tensors;
+  const bool names_file = !fs::is_directory(after, absent) && !after.filename().empty() &&
+                          (is_safetensors(after.string()) || (base->is_single_file() && one_file));
+  if (names_file) {
+    if (!one_file) {
+      fail(Code::kInvalidArgument,
+           "the result has {} files, so the output must be a folder, not {}",
+           layout->files().size(), quote(after.string()));
+    }
+    check_output_file(after, patches);
+    make_folders(folder_of(after));
+    PendingFile output(after);
+    write_out(replay, *CheckpointWriter::to_file(layout, output.file()), run);
+    output.commit(Durability::kSurvivesProcess);
+  } else {
+    const auto folder = TargetFolder::open(after);
+    const fs::path staged = folder->stage(*layout, TargetFolder::Unrecorded::kReplace);
+    write_out(replay, *CheckpointWriter::to_folder(layout, staged), run);
+    folder->commit(std::nullopt);
+  }
+  return describe_checkpoint(*layout, replay.chain().links().back().index->target.weights);
+}
+
+PatchInfo inspect_patch(const fs::path& patch) {
+  const OpenPatch open = OpenPatch::of_file(patch, {});
+  return describe_patch(*open.index, open.bytes);
+}
+
+std::vector<Tensor> load_checkpoint(const fs::path& checkpoint) {
+  const auto weights = open_checkpoint(checkpoint);
+  std::vector<Tensor> tensors;
+  std::vector<Destination> destinations;
+  tensors.reserve(weights->layout()->tensors().size());
+  for (const TensorInfo& info : weights->layout()->tensors()) {
+    tensors.push_back({info, Bytes(info.bytes())});
+    destinations.push_back({destinations.size(), tensors.back().data});
+  }
+  copy_tensors(*weights, destinations, 0);
+  weights->check_unchanged();
+  return tensors;
+}
+
+}  // namespace pulse

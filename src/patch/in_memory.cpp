@@ -1,0 +1,121 @@
+// The calls of pulse/patch.h that work on tensors in memory.
+#include "base/fail.h"
+#include "patch/base_check.h"
+#include "patch/memory_weights.h"
+#include "patch/patch_file.h"
+#include "patch/staged_changes.h"
+
+namespace pulse {
+namespace {
+
+Chain chain_of(ByteView patch, const MemoryWeights& base, const RunOptions& run) {
+  const OpenPatch open = OpenPatch::of_bytes(patch);
+  const PatchIndex& index = *open.index;
+  if (index.base && !index.same_tensors && index.base->files != base.layout()->files_digest()) {
+    check_base_digest(index, read_digest(base, run));
+    fail(Code::kInvalidArgument,
+         "the patch was made from files, and changes names, shapes or dtypes; apply it to files");
+  }
+  Chain chain(base.layout());
+  chain.append(open.index, open.read_part,
+               index.same_tensors ? Chain::Files::kIgnore : Chain::Files::kFollow);
+  return chain;
+}
+
+std::vector<TensorView> read_only(std::span<const MutableTensorView> tensors) {
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const MutableTensorView& tensor : tensors) views.push_back({tensor.info, tensor.data});
+  return views;
+}
+
+}  // namespace
+
+PatchInfo inspect_patch(ByteView patch) {
+  return describe_patch(*OpenPatch::of_bytes(patch).index, patch.size());
+}
+
+Bytes diff(std::span<const TensorView> before, std::span<const TensorView> after,
+           const DiffOptions& options, const RunOptions& run) {
+  const MemoryWeights old_weights(before);
+  const MemoryWeights new_weights(after, old_weights.layout());
+  ByteWriter patch;
+  write_patch(old_weights, new_weights, true, options, run,
+              [&](ByteView bytes) { patch.raw(bytes); });
+  return patch.take();
+}
+
+std::string digest(std::span<const TensorView> tensors, const RunOptions& run) {
+  return to_hex(read_digest(MemoryWeights(tensors), run));
+}
+
+struct StagedPatch::Impl {
+  Impl(ByteView patch, std::span<const MutableTensorView> weights, const RunOptions& run)
+      : base(read_only(weights)), replay(chain_of(patch, base, run), &base), threads(run.threads) {}
+
+  MemoryWeights base;
+  Replay replay;
+  unsigned threads;
+  std::optional<StagedChanges> changes;
+  std::vector<Destination> destinations;
+};
+
+StagedPatch::StagedPatch(ByteView patch, std::span<const MutableTensorView> weights,
+                         const RunOptions& run)
+    : impl_(std::make_unique<Impl>(patch, weights, run)) {
+  const Layout& layout = *impl_->replay.layout();
+  if (layout.tensors() != impl_->base.layout()->tensors()) {
+    fail(Code::kInvalidArgument,
+         "the patch changes names, shapes or dtypes, so it cannot be applied in place");
+  }
+  prove_patches(impl_->replay, run,
+                [&] { return impl_->changes.emplace(impl_->replay, 0, run).proof(); });
+  for (const MutableTensorView& tensor : weights) {
+    impl_->destinations.push_back({*layout.find(tensor.info.name), tensor.data});
+  }
+  const std::vector<uint64_t>& crcs = impl_->changes->proof().crcs;
+  impl_->destinations =
+      without_ties(std::move(impl_->destinations), layout,
+                   [&](size_t one, size_t other) { return crcs[one] == crcs[other]; });
+}
+
+StagedPatch::~StagedPatch() = default;
+
+void StagedPatch::commit() {
+  if (!impl_) fail(Code::kInvalidArgument, "the patch has already been committed");
+  const std::unique_ptr<Impl> staged = std::move(impl_);
+  std::vector<uint8_t*> targets(staged->replay.layout()->tensors().size());
+  std::vector<Destination> whole;
+  for (const Destination& destination : staged->destinations) {
+    targets[destination.tensor] = destination.data.data();
+    if (staged->changes->kind(destination.tensor) == StagedChanges::Kind::kWhole) {
+      whole.push_back(destination);
+    }
+  }
+  if (!staged->changes->scatter(targets, staged->threads)) {
+    fail(Code::kWrongBase, "the weights changed between stage and commit; reload them in full");
+  }
+  copy_tensors(staged->replay, whole, staged->threads);
+}
+
+void apply(ByteView patch, std::span<const MutableTensorView> weights, const RunOptions& run) {
+  StagedPatch(patch, weights, run).commit();
+}
+
+std::vector<Tensor> apply_copy(ByteView patch, std::span<const TensorView> before,
+                               const RunOptions& run) {
+  const MemoryWeights base(before);
+  const Replay replay(chain_of(patch, base, run), &base);
+  std::vector<Tensor> tensors;
+  for (const TensorInfo& info : replay.layout()->tensors()) {
+    tensors.push_back({info, Bytes(info.bytes())});
+  }
+  prove_patches(replay, run, [&] {
+    return replay_all(replay, run, nullptr, [&](const Range& window) {
+      return &tensors[window.tensor].data[window.begin];
+    });
+  });
+  return tensors;
+}
+
+}  // namespace pulse

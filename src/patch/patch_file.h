@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/file.h"
+#include "patch/chain.h"
+
+// A patch as one run of bytes: magic, payloads, index, the index's size, and a SHA-256 of it all.
+namespace pulse {
+
+// Passes the bytes of the patch between two sets of weights to `write`, in order.
+// With `tensors_only`, a patch between equal tensors says nothing of files.
+PatchInfo write_patch(const Weights& before, const Weights& after, bool tensors_only,
+                      const DiffOptions& options, const RunOptions& run,
+                      const std::function<void(ByteView)>& write);
+
+// A patch whose checksum is right.
+struct OpenPatch {
+  std::shared_ptr<const PatchIndex> index;
+  PartReader read_part;
+  uint64_t bytes = 0;
+
+  // `patch` must outlive the result.
+  static OpenPatch of_bytes(ByteView patch);
+  static OpenPatch of_file(const fs::path& path, const Cancel& cancel);
+};
+
+PatchInfo describe_patch(const PatchIndex& index, uint64_t bytes);
+
+}  // namespace pulse
