@@ -118,6 +118,7 @@ CheckpointInfo apply_files(const fs::path& before, const std::vector<fs::path>& 
     output.commit(Durability::kSurvivesProcess);
   } else {
     const auto folder = TargetFolder::open(after);
+    if (same_file(before, after)) folder->claim(*base->layout());
     const fs::path staged = folder->stage(*layout, TargetFolder::Unrecorded::kReplace);
     write_out(replay, *CheckpointWriter::to_folder(layout, staged), run);
     folder->commit(std::nullopt);
