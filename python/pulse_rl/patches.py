@@ -1,7 +1,7 @@
 """Patches between two sets of weights, in memory or in files."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +56,8 @@ def apply(patch: Patch, target: Weights, *, threads: int = 0) -> None:
     except (WrongBaseError, InvalidArgumentError):
         if not ties:
             raise
-        _apply_untied(data, arrays, ties, threads)
+        # A patch from untied weights holds each name.
+        _apply_in_place(data, list(arrays.values()), threads)
 
 
 def digest(weights: Weights, *, threads: int = 0) -> str:
@@ -107,23 +108,9 @@ def _views(weights: Iterable[Weight], copy: bool = False) -> list[tuple[TensorIn
 
 
 def _apply_in_place(patch: Memory, arrays: list[Array], threads: int) -> None:
-    copies = {array: array.copy() for array in arrays if array.memory() is None}
-    views = [(a.info, copies[a] if a in copies else a.contiguous()) for a in arrays]
-    _core.apply(patch, views, threads)
-    for array, data in copies.items():
-        array.write(0, data)
-
-
-def _apply_untied(
-    patch: Memory, arrays: Mapping[str, Array], ties: Mapping[str, str], threads: int
-) -> None:
-    """For a patch that holds each name of a tie, and so might part them."""
-    copies = {name: array.copy() for name, array in arrays.items()}
-    _core.apply(patch, [(arrays[name].info, data) for name, data in copies.items()], threads)
-    for name, stored in ties.items():
-        if not np.array_equal(copies[name], copies[stored]):
-            raise InvalidArgumentError(
-                f"the target ties {name!r} to {stored!r}, and the patch makes them differ"
-            )
-    for name, data in copies.items():
-        arrays[name].write(0, data)
+    distinct = {array.identity(): array for array in arrays}
+    memory = {identity: array.contiguous() for identity, array in distinct.items()}
+    _core.apply(patch, [(array.info, memory[array.identity()]) for array in arrays], threads)
+    for identity, array in distinct.items():
+        if array.memory() is None:
+            array.write(0, memory[identity])
