@@ -26,7 +26,6 @@ def aws_environment(endpoint: str, key: Key = ROOT_KEY) -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("AWS_", "PULSE_STORE_", "PULSE_S3_"))
-        and not name.lower().endswith("_proxy")
     }
     return kept | {
         "AWS_ENDPOINT_URL": endpoint,
@@ -37,6 +36,7 @@ def aws_environment(endpoint: str, key: Key = ROOT_KEY) -> dict[str, str]:
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "*",
     }
 
 

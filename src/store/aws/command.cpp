@@ -21,6 +21,13 @@ constexpr int kPollMs = 25;
 constexpr int kShellCannotExecute = 126;
 constexpr int kShellCannotFind = 127;
 
+[[noreturn]] void fail_exit(int status) {
+  if (status == kShellCannotExecute || status == kShellCannotFind) {
+    fail(Code::kDenied, "its program was not found, or is not executable");
+  }
+  fail(Code::kUnavailable, "it exited with status {}", status);
+}
+
 class Child {
  public:
   explicit Child(std::string command) {
@@ -96,10 +103,7 @@ std::string output_of(const std::string& command, const Cancel& cancel) {
     const std::optional<int> status = child.exit_status();
     if (child.read_into(output, status ? 0 : kPollMs)) continue;
     if (status == 0) return output;
-    if (status == kShellCannotExecute || status == kShellCannotFind) {
-      fail(Code::kDenied, "its program was not found, or is not executable");
-    }
-    if (status) fail(Code::kUnavailable, "it exited with status {}", *status);
+    if (status) fail_exit(*status);
     cancel.sleep(Seconds(0.001));
   }
 }

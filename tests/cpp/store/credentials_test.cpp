@@ -48,6 +48,11 @@ class Credentials : public ::testing::Test {
     write(".aws/config", fmt::format("[default]\ncredential_process = sh \"{}\" --flag",
                                      write("get keys.sh", script)));
   }
+  void use_role_that_lasts(int seconds) {
+    write(".aws/config", fmt::format("[default]\nrole_arn = {}\nweb_identity_token_file = {}\n"
+                                     "duration_seconds = {}",
+                                     kRole, write("token", kIdentityToken), seconds));
+  }
   Variables web_identity(std::string_view token) {
     return {{"AWS_WEB_IDENTITY_TOKEN_FILE", write("token", token)}, {"AWS_ROLE_ARN", kRole}};
   }
@@ -158,9 +163,7 @@ TEST_F(Credentials, AreReplacedWhenTheServerSaysThatTheyHaveExpired) {
 }
 
 TEST_F(Credentials, AreRefreshedBeforeTheyExpire) {
-  write(".aws/config",
-        fmt::format("[default]\nrole_arn = {}\nweb_identity_token_file = {}\nduration_seconds = 4",
-                    kRole, write("token", kIdentityToken)));
+  use_role_that_lasts(4);
   aws::CredentialCache cache(with({}), client_);
   const aws::Credentials first = cache.get({});
   Cancel().sleep(Seconds(*first.expires - 1 - std::time(nullptr)));
@@ -169,9 +172,7 @@ TEST_F(Credentials, AreRefreshedBeforeTheyExpire) {
 }
 
 TEST_F(Credentials, ThatStillHoldOutliveAFailedRefresh) {
-  write(".aws/config",
-        fmt::format("[default]\nrole_arn = {}\nweb_identity_token_file = {}\nduration_seconds = 6",
-                    kRole, write("token", kIdentityToken)));
+  use_role_that_lasts(6);
   aws::CredentialCache cache(with({}), client_);
   const aws::Credentials first = cache.get({});
   issuer_.inject("500", 1);
