@@ -4,7 +4,8 @@ project(pulse VERSION 0.1.0 LANGUAGES CXX
 
 option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PULSE_PYTHON "Build the Python extension (needs nanobind)" OFF)
-option(PULSE_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
+option(PULSE_BENCHMARKS "Build the benchmarks" OFF)
+option(PULSE_FUZZ "Instrument for libFuzzer, and build its targets (needs Clang)" OFF)
 option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(PULSE_WERROR "Treat warnings as errors" OFF)
 
@@ -20,6 +21,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(GNUInstallDirs)
 include(cmake/compiler_flags.cmake)
+set(pulse_required REQUIRED)
 include(cmake/dependencies.cmake)
 
 add_library(pulse STATIC)
@@ -41,13 +43,20 @@ target_include_directories(pulse_internal INTERFACE src)
 target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})
 
 add_subdirectory(cli)
+include(cmake/install.cmake)
 if(PULSE_PYTHON)
   add_subdirectory(python)
 endif()
 if(PULSE_TESTS)
   enable_testing()
+  add_custom_target(pulse_tests)  # The test programs alone.
   add_subdirectory(tests/cpp)
+  include(tests/consumer/install_test.cmake)
 endif()
-if(PULSE_FUZZ)
+# Without PULSE_FUZZ the fuzzers are good for replaying inputs only.
+if(PULSE_FUZZ OR (PULSE_TESTS AND PULSE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang))
   add_subdirectory(tests/fuzz)
+endif()
+if(PULSE_BENCHMARKS AND EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/CMakeLists.txt)
+  add_subdirectory(benchmarks)
 endif()

@@ -5,14 +5,27 @@ find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 # The store tests run with an S3 server and the mocks up.
 set(store_launcher ${CMAKE_COMMAND} -E chdir ${PROJECT_SOURCE_DIR}/tests ${Python3_EXECUTABLE} -m servers)
 
+# Tests take longer to compile than to run. The library keeps the build's own optimisation.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+add_library(test_support INTERFACE)
+target_include_directories(test_support INTERFACE .)
+target_compile_definitions(test_support INTERFACE PULSE_TESTS_DIR="${PROJECT_SOURCE_DIR}/tests")
+target_link_libraries(test_support INTERFACE pulse_internal GTest::gmock GTest::gtest_main rapidcheck)
+set(test_headers
+  <gmock/gmock.h> <gtest/gtest.h> <fmt/format.h> <filesystem> <future> <random> <span> <thread>)
+
 # One test program a layer, from every source file in that layer's folder.
 foreach(layer IN ITEMS base tensor codec patch store stream)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(sources)
     add_executable(${layer}_test ${sources})
-    target_include_directories(${layer}_test PRIVATE .)
-    target_compile_definitions(${layer}_test PRIVATE PULSE_TESTS_DIR="${PROJECT_SOURCE_DIR}/tests")
-    target_link_libraries(${layer}_test PRIVATE pulse_internal GTest::gmock GTest::gtest_main rapidcheck)
+    target_link_libraries(${layer}_test PRIVATE test_support)
+    if(layer STREQUAL base)
+      target_precompile_headers(base_test PRIVATE ${test_headers})
+    else()
+      target_precompile_headers(${layer}_test REUSE_FROM base_test)
+    endif()
+    add_dependencies(pulse_tests ${layer}_test)
     add_test(NAME ${layer} COMMAND ${${layer}_launcher} $<TARGET_FILE:${layer}_test>)
     set_tests_properties(${layer} PROPERTIES ENVIRONMENT AWS_EC2_METADATA_DISABLED=true)
   endif()

@@ -1,0 +1,91 @@
+# Each target installs what it lacks, then builds. docs/development.md describes them.
+
+JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
+VENV := .venv/bin
+
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CTEST_PARALLEL_LEVEL := $(JOBS)
+# Lets the wheel that the tests build reuse this tree's objects.
+export CCACHE_BASEDIR := $(CURDIR)
+export PATH := $(PATH):$(CURDIR)/build/minio/bin
+MAKEFLAGS += --no-print-directory
+
+CONFIGURE := cmake --log-level=WARNING --no-warn-unused-cli --preset
+WITH_VENV = -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python" -DPython3_EXECUTABLE="$(CURDIR)/$(VENV)/python"
+CPP_FILES = $(shell find $(wildcard include src cli python tests benchmarks examples) \
+                         -name '*.cpp' -o -name '*.h')
+PYTHON_SOURCE = $(sort $(foreach folder,python examples benchmarks scripts, \
+                  $(if $(shell find $(folder) -name '*.py' 2>/dev/null),$(folder))))
+FILES ?= $(CPP_FILES)
+
+.PHONY: build install demo test sanitize lint lint-cpp lint-python format clean \
+        release-build sanitize-build python-packages
+
+build:
+	@scripts/install_system.sh build
+	@$(MAKE) release-build PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=OFF -DPULSE_BENCHMARKS=OFF"
+
+install: build
+	cmake --install build/release --prefix "$(PREFIX)"
+
+demo:
+	@scripts/install_system.sh build python
+	@scripts/install_python.sh bindings
+	@$(MAKE) -j2 release-build python-packages EXTRA=transformers \
+	  PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=ON -DPULSE_BENCHMARKS=OFF"
+	PYTHONPATH=python $(VENV)/python examples/demo.py $(if $(MODEL),--model "$$MODEL")
+
+test:
+	@scripts/install_system.sh build python test
+	@scripts/install_python.sh bindings
+	@scripts/install_s3_server.sh
+	@$(MAKE) -j2 release-build python-packages EXTRA=test \
+	  PARTS="-DPULSE_TESTS=ON -DPULSE_PYTHON=ON -DPULSE_BENCHMARKS=ON"
+	ctest --preset release
+	$(VENV)/python -m pytest
+
+sanitize: sanitize-build
+	@scripts/install_s3_server.sh
+	ctest --preset sanitize
+
+sanitize-build:
+	@scripts/install_system.sh build python test clang
+	@scripts/install_python.sh
+	$(CONFIGURE) sanitize $(WITH_VENV)
+	cmake --build --preset sanitize --target pulse_tests
+
+lint: lint-cpp lint-python
+
+lint-cpp:
+	@scripts/install_system.sh build python test clang
+	@scripts/install_python.sh bindings
+	@echo clang-format && clang-format --dry-run --Werror $(FILES)
+	$(CONFIGURE) lint
+	@echo clang-tidy && printf '%s\n' $(filter %.cpp,$(FILES)) | \
+	  xargs -r -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint --extra-arg=-fno-caret-diagnostics
+
+lint-python:
+	@scripts/install_system.sh python
+	@scripts/install_python.sh lint test
+	$(VENV)/ruff format --check .
+	$(VENV)/ruff check .
+	$(VENV)/mypy $(PYTHON_SOURCE)
+
+format:
+	@scripts/install_system.sh python clang
+	@scripts/install_python.sh lint
+	@clang-format -i $(FILES)
+	$(VENV)/ruff format .
+
+clean:
+	rm -rf build python/pulse_rl/*.so
+
+# The two halves of a set-up, which run side by side: one waits for the network, one for the cores.
+release-build:
+	$(CONFIGURE) release $(PARTS) $(WITH_VENV)
+	cmake --build --preset release
+	cmake --install build/release --component program --prefix build
+
+python-packages:
+	@scripts/install_python.sh $(EXTRA)

@@ -1,0 +1,7 @@
+include(${CMAKE_CURRENT_LIST_DIR}/dependencies.cmake)
+if(PULSE_CODING_FOUND)
+  include(${CMAKE_CURRENT_LIST_DIR}/pulse-targets.cmake)
+elseif(NOT DEFINED pulse_NOT_FOUND_MESSAGE)
+  set(pulse_FOUND FALSE)
+  set(pulse_NOT_FOUND_MESSAGE "pulse needs libzstd, liblz4 and libisal, which pkg-config did not find")
+endif()

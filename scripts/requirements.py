@@ -1,0 +1,37 @@
+"""Prints a group's Python requirements, one a line, so that pip need not build the project.
+
+A group is one of TOOLS, or an extra of pyproject.toml.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 11):
+    sys.exit("make needs Python 3.11 or later: remove .venv, and run it with PYTHON=python3.11")
+else:
+    import tomllib
+
+SETTINGS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+PROJECT = SETTINGS["project"]
+TOOLS: dict[str, list[str]] = {
+    "bindings": SETTINGS["build-system"]["requires"],
+    # Each minor release brings new findings, which should not fail an unrelated change.
+    "lint": ["mypy~=2.5.0", "ruff~=0.17.8"],
+    "moto": ["moto[server]"],
+}
+
+
+def requirements_of(extra: str) -> set[str]:
+    found = set(PROJECT["dependencies"])
+    for requirement in PROJECT["optional-dependencies"][extra]:
+        if own := re.fullmatch(rf"{PROJECT['name']}\[(.+)\]", requirement):
+            found.update(*(requirements_of(name.strip()) for name in own[1].split(",")))
+        else:
+            found.add(requirement)
+    return found
+
+
+if __name__ == "__main__":
+    group = sys.argv[1]
+    print(*sorted(TOOLS.get(group) or requirements_of(group)), sep="\n")
