@@ -23,3 +23,13 @@ def run(tmp_path_factory):
 def large_run(tmp_path_factory):
     """Four of 50 MB, which take long enough to be interrupted."""
     return write_run(tmp_path_factory.mktemp("large-run"), 4, seed=1, rows=8192)
+
+
+@pytest.fixture
+def publish(pulse):
+    """Publishes checkpoints in turn to the folder `s`, and returns each result."""
+
+    def publish_each(checkpoints, *options):
+        return [pulse.json("publish", checkpoint, "s", *options) for checkpoint in checkpoints]
+
+    return publish_each
