@@ -9,7 +9,21 @@ import pytest
 
 from harness import write_safetensors
 
-COMMANDS = ["diff", "apply", "info", "publish", "pull", "log", "verify", "gc", "pin", "unpin", "keygen", "doctor", "bench"]
+COMMANDS = [
+    "diff",
+    "apply",
+    "info",
+    "publish",
+    "pull",
+    "log",
+    "verify",
+    "gc",
+    "pin",
+    "unpin",
+    "keygen",
+    "doctor",
+    "bench",
+]
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 
 
