@@ -1,4 +1,8 @@
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+# GCC 12 sees impossible overlaps inside std::string, as in "/" + text().
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)
+endif()
 if(PULSE_WERROR)
   add_compile_options(-Werror)
 endif()
