@@ -44,10 +44,18 @@ class PlainSpaces {
   bool escaped_ = false;
 };
 
+// `position` counts from 1.
+[[noreturn]] void fail_syntax(std::string_view json, std::string_view subject, size_t position) {
+  const std::string_view before = json.substr(0, position - 1);
+  fail(Code::kCorrupt, "{} is not valid JSON, at byte {} (line {})", subject, position,
+       1 + std::count(before.begin(), before.end(), '\n'));
+}
+
 class Walker {
  public:
-  Walker(std::string_view subject, const std::function<void(const JsonEvent&)>& visit)
-      : subject_(subject), visit_(visit) {}
+  Walker(std::string_view json, std::string_view subject,
+         const std::function<void(const JsonEvent&)>& visit)
+      : json_(json), subject_(subject), visit_(visit) {}
 
   bool null() { return emit(Kind::kNull); }
   bool boolean(bool /*value*/) { return emit(Kind::kOther); }
@@ -65,7 +73,7 @@ class Walker {
     return true;
   }
   bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& /*why*/) {
-    fail(Code::kCorrupt, "{} is not valid JSON, at byte {}", subject_, position);
+    fail_syntax(json_, subject_, position);
   }
 
  private:
@@ -86,6 +94,7 @@ class Walker {
     return emit(Kind::kEnd);
   }
 
+  std::string_view json_;
   std::string_view subject_;
   const std::function<void(const JsonEvent&)>& visit_;
   size_t depth_ = 0;
@@ -98,9 +107,9 @@ void walk_json(std::string_view json, std::string_view subject,
                const std::function<void(const JsonEvent&)>& visit) {
   // The parser would take a NUL for the end of the text.
   if (const size_t nul = json.find('\0'); nul != std::string_view::npos) {
-    fail(Code::kCorrupt, "{} is not valid JSON, at byte {}", subject, nul + 1);
+    fail_syntax(json, subject, nul + 1);
   }
-  Walker walker(subject, visit);
+  Walker walker(json, subject, visit);
   Json::sax_parse(PlainSpaces(json.data()), PlainSpaces(json.data() + json.size()), &walker);
 }
 

@@ -258,7 +258,7 @@ TEST_F(CheckpointTest, AMissingShardOrBadIndexIsNamed) {
   tree.erase(kIndex);
   EXPECT_TRUE(refuses(tree, Code::kCorrupt, fmt::format("the shard '{}' is missing", kSecond)));
   const Tree faults = {{"", "is empty"},
-                       {"{", "not valid JSON"},
+                       {"{\n\"a\": 1,\n}", "not valid JSON, at byte 11 (line 3)"},
                        {"{}", "no weight_map"},
                        {R"({"weight_map":{"a":1}})", "no file name"},
                        {R"({"weight_map":{"a":"../x.safetensors"}})", "missing"},
