@@ -1,0 +1,165 @@
+"""The two ways in which a follower gets a version's weights into a server."""
+
+import json
+import os
+import threading
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Protocol
+
+from pulse_rl.errors import (
+    CancelledError,
+    CorruptError,
+    InvalidArgumentError,
+    NotFoundError,
+    StreamReplacedError,
+    UnsupportedError,
+    error_class,
+)
+from pulse_rl.integrations._servers import EngineError, Server, VllmServer
+from pulse_rl.puller import Puller
+from pulse_rl.records import Arrival, PathLike, VersionInfo
+from pulse_rl.streams import log
+
+_STATUS_POLL_SECONDS = 0.05
+
+
+class Delivery(Protocol):
+    def check(self, server: Server) -> None:
+        """Refuses a kind of server that it cannot deliver to."""
+
+    def prepare(self, server: Server, version: int | None, held: VersionInfo | None) -> VersionInfo:
+        """Does the slow work for `version`, or the newest, while the server serves `held`."""
+
+    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
+        """Puts what was prepared into every rank of the paused server, or raises."""
+
+    def close(self) -> None:
+        """Stops a `prepare` that another thread is in."""
+
+
+def same_version(one: VersionInfo | None, other: VersionInfo) -> bool:
+    return one is not None and (one.stream_id, one.version, one.digest) == (
+        other.stream_id,
+        other.version,
+        other.digest,
+    )
+
+
+def refuse_adapter(file_names: Collection[str]) -> None:
+    if "adapter_config.json" in file_names and "config.json" not in file_names:
+        raise UnsupportedError(
+            "the stream holds a PEFT adapter, which cannot replace a server's weights; "
+            "publish with merge_adapters=True"
+        )
+
+
+class FolderDelivery:
+    """Pulls into a folder, which the server reads again in full."""
+
+    def __init__(self, puller: Puller, folder: PathLike, server_folder: PathLike | None) -> None:
+        self._puller = puller
+        self._folder = Path(folder).absolute()
+        self._server_folder = os.fspath(server_folder or self._folder)
+        self._pulled: VersionInfo | None = None
+
+    def check(self, server: Server) -> None:
+        """Every kind reloads from a folder."""
+
+    def prepare(self, server: Server, version: int | None, held: VersionInfo | None) -> VersionInfo:
+        self._pulled = self._puller.pull(version=version) or self._pulled
+        assert self._pulled is not None  # A puller's first call always reports.
+        if not same_version(held, self._pulled):
+            names = {file.name for file in self._folder.iterdir()}
+            refuse_adapter(names)
+            if "config.json" in names:
+                server.check_config(_read_config(self._folder / "config.json"))
+        return self._pulled
+
+    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
+        server.reload(self._server_folder, after_failure=after_failure)
+
+    def close(self) -> None:
+        self._puller.close()
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"{file} is not a JSON object: {error}") from None
+
+
+class PluginDelivery:
+    """Has each worker of a vLLM server stage the version itself, and write it in place."""
+
+    def __init__(self, source: dict[str, Any], accept_new_stream: bool) -> None:
+        self._source = source
+        self._accept_new_stream = accept_new_stream
+        self._newest: VersionInfo | None = None
+        self._closed = threading.Event()
+
+    def check(self, server: Server) -> None:
+        if not isinstance(server, VllmServer):
+            raise InvalidArgumentError("an SGLang server reloads from a folder; name one")
+
+    def prepare(self, server: Server, version: int | None, held: VersionInfo | None) -> VersionInfo:
+        assert isinstance(server, VllmServer)
+        newest = self._find_newest()
+        version = newest.version if version is None else version
+        if version > newest.version:
+            raise NotFoundError(f"the stream has no version {version} yet")
+        if held is not None and (held.stream_id, held.version) == (newest.stream_id, version):
+            return held
+        # The workers take whichever stream this follower has accepted.
+        source = {**self._source, "stream_id": newest.stream_id, "accept_new_stream": True}
+        try:
+            ranks = server.call_workers(
+                "pulse_stage", version=str(version), source=json.dumps(source)
+            )
+        except EngineError as error:
+            raise EngineError(
+                f"{error}; is pulse-rl installed in the server's environment?"
+            ) from None
+        while any(rank["staging"] for rank in _checked(ranks)):
+            if self._closed.wait(_STATUS_POLL_SECONDS):
+                raise CancelledError("the follower was closed")
+            ranks = server.call_workers("pulse_status")
+        if any(rank["staged"] is None for rank in ranks):
+            raise EngineError(f"the server has lost version {version}, which it was staging")
+        return Arrival(**ranks[0]["staged"])
+
+    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
+        assert isinstance(server, VllmServer)
+        left_open = any(rank["updating"] for rank in _checked(server.call_workers("pulse_status")))
+        server.transfer({"version": info.version, "report_failure": True}, left_open=left_open)
+        for index, rank in enumerate(_checked(server.call_workers("pulse_status"))):
+            if (rank["version"], rank["digest"]) != (info.version, info.digest):
+                raise EngineError(f"rank {index} does not hold version {info.version}: {rank}")
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _find_newest(self) -> VersionInfo:
+        found = log(self._source["stream"], last=1, trust=self._source["trust"])
+        if not found:
+            raise NotFoundError("the stream has no version yet")
+        head, known = found[-1], self._newest
+        expected = self._source["stream_id"]
+        if known is not None and not expected and not self._accept_new_stream:
+            expected = known.stream_id
+        if expected and head.stream_id != expected:
+            raise StreamReplacedError(f"the stream's id is {head.stream_id}, not {expected}")
+        if known is None or head.stream_id != known.stream_id or head.version > known.version:
+            known = self._newest = head
+        return known
+
+
+def _checked(ranks: list[Any]) -> list[dict[str, Any]]:
+    """The workers' statuses, unless one reports a failure."""
+    for index, rank in enumerate(ranks):
+        if not isinstance(rank, dict) or "error" not in rank:
+            raise EngineError(f"rank {index} answered {rank!r} for its status; restart the server")
+        if rank["error"] is not None:
+            raise error_class(rank["error"]["code"])(f"rank {index}: {rank['error']['message']}")
+    return ranks

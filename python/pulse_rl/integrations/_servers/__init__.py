@@ -1,0 +1,19 @@
+"""The control routes of inference servers."""
+
+from pulse_rl.integrations._servers.client import Client, EngineError
+from pulse_rl.integrations._servers.server import InFlight, Server, ServerState
+from pulse_rl.integrations._servers.sglang import SglangServer
+from pulse_rl.integrations._servers.vllm import VllmServer
+
+__all__ = ["Client", "EngineError", "InFlight", "Server", "ServerState", "VllmServer", "identify"]
+
+
+def identify(client: Client) -> Server:
+    if client.look("/weight_info").status == 200:
+        return VllmServer(client)
+    if client.look("/model_info").status == 200:
+        return SglangServer(client)
+    raise EngineError(
+        f"{client.url} answers neither vLLM's /weight_info nor SGLang's /model_info; "
+        "a vLLM server needs VLLM_SERVER_DEV_MODE=1"
+    )

@@ -1,0 +1,78 @@
+"""vLLM's routes under VLLM_SERVER_DEV_MODE=1."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pulse_rl.integrations._servers.client import Client, EngineError
+from pulse_rl.integrations._servers.server import InFlight, ServerState
+
+# /is_sleeping is true of any paused server, so only the metrics tell a sleep from a pause.
+_AWAKE = re.compile(r'^vllm:engine_sleep_state\{.*sleep_state="awake".*\} (\S+)$', re.MULTILINE)
+_WAKES = re.compile(
+    r'^vllm:sleep_mode_operation_duration_seconds_count\{.*operation="wake".*\} (\S+)$',
+    re.MULTILINE,
+)
+
+
+class VllmServer:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def state(self) -> ServerState:
+        label = self._client.look("/weight_info").get("weight_version", str)
+        paused = self._client.look("/is_paused").get("is_paused", bool)
+        metrics = self._client.look("/metrics").text
+        asleep = paused and "0.0" in _AWAKE.findall(metrics)
+        return ServerState(label, paused, asleep, epoch=_WAKES.findall(metrics))
+
+    def pause(self, in_flight: InFlight) -> None:
+        self._client.post(f"/pause?mode={in_flight}&clear_cache=true").require("status", "paused")
+
+    def resume(self) -> None:
+        self._client.post("/resume").require("status", "resumed")
+
+    def set_label(self, label: str) -> None:
+        self._client.post("/update_weight_version", {"new_version": label}).require("success", True)
+
+    def clear_cache(self) -> None:
+        route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        self._client.post(route).require("success", True)
+
+    def check_config(self, config: Mapping[str, Any]) -> None:
+        """vLLM's loaders refuse unknown names and shapes by themselves."""
+
+    def reload(self, folder: str, *, after_failure: bool) -> None:
+        self._check_workers_in_step()
+        # A reload that failed leaves parts of a layer buffered, which the next one counts as its
+        # own, and so ends that layer early. The one after that starts clean.
+        for _ in range(2 if after_failure else 1):
+            self.call_workers("reload_weights", weights_path=folder)
+        self._check_workers_in_step()
+
+    def transfer(self, update_info: Mapping[str, Any], *, left_open: bool) -> None:
+        """Runs one update of the weight-transfer engine, after ending one that was left open."""
+        if left_open:
+            self._client.post("/finish_weight_update").get("message", str)
+        self._client.post("/start_weight_update").get("message", str)
+        self._client.post("/update_weights", {"update_info": update_info}).get("message", str)
+        self._client.post("/finish_weight_update").get("message", str)
+        self._check_workers_in_step()
+
+    def call_workers(self, method: str, **arguments: str) -> list[Any]:
+        """Each worker's result; with data parallelism, those of the first replica."""
+        reply = self._client.post("/collective_rpc", {"method": method, "kwargs": arguments})
+        results = reply.get("results", list)
+        if not results:
+            raise reply.error()
+        return results
+
+    def _check_workers_in_step(self) -> None:
+        # When a worker raises, vLLM leaves the later workers' replies unread, and from then on
+        # takes each for the answer to the next call. That would hide their failures. The calls
+        # that come before this one all answer None.
+        if None in self.call_workers("get_supported_tasks"):
+            raise EngineError(
+                f"the workers of {self._client.url} have answered out of step since one of them "
+                "failed, so no update can be confirmed; restart the server"
+            )
