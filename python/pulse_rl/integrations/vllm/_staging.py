@@ -1,0 +1,73 @@
+"""Downloads and decodes versions on a thread, while the worker goes on serving."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from typing import Any
+
+import torch
+
+from pulse_rl.errors import CancelledError
+from pulse_rl.integrations._deliveries import refuse_adapter
+from pulse_rl.records import SparseChange
+from pulse_rl.subscriber import Subscriber
+from pulse_rl.update import Update
+
+# The caller has seen the version, but this machine's view of the store may lag.
+_APPEAR_SECONDS = 60.0
+
+# Each changed tensor, to its changes, or to None if it must be written whole.
+Changes = dict[str, SparseChange | None]
+
+
+@dataclass(frozen=True)
+class Staged:
+    update: Update
+    changes: Changes
+
+
+class Stager:
+    """A subscriber that is opened and used on its own thread."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self._subscriber: Subscriber | None = None
+        self._closed = False
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="pulse-stage")
+
+    def start(self, version: int) -> Future[Staged]:
+        """The result is valid until the next version starts to stage."""
+        return self._thread.submit(self._stage, version)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._subscriber is not None:
+            self._subscriber.close()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _stage(self, version: int) -> Staged:
+        if self._subscriber is None:
+            self._subscriber = Subscriber(**self.options)
+        if self._closed:
+            self._subscriber.close()
+            raise CancelledError("the engine was shut down")
+        update = self._subscriber.stage(version=version, timeout=_APPEAR_SECONDS)
+        refuse_adapter(update.files())
+        changes: Changes = {}
+        for name, parts in groupby(update.changes(framework="torch"), lambda part: part.name):
+            changes[name] = _join([part for part in parts if isinstance(part, SparseChange)])
+        return Staged(update, changes)
+
+
+def _join(parts: list[SparseChange]) -> SparseChange | None:
+    """One change for the tensor, if vLLM's patches, in which NaN means "unchanged", can hold it."""
+    if not parts or not parts[0].values.is_floating_point() or parts[0].values.element_size() == 1:
+        return None
+    name, shape = parts[0].name, parts[0].shape
+    values = torch.cat([part.values for part in parts])
+    if values.isnan().any():
+        return None
+    index_type = torch.int32 if prod(shape) <= 2**31 else torch.int64
+    indices = torch.cat([part.indices.to(index_type) for part in parts])
+    return SparseChange(name, shape, indices, values)
