@@ -1,0 +1,28 @@
+"""What the adapters for transformers and TRL share."""
+
+import inspect
+from typing import Any
+
+from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.publisher import Publisher
+from pulse_rl.records import PathLike
+
+
+class PublisherRecipe:
+    """A publisher's arguments, kept until training begins."""
+
+    def __init__(self, stream: PathLike, options: dict[str, Any]) -> None:
+        try:
+            inspect.signature(Publisher).bind(stream, **options)
+        except TypeError as error:
+            raise InvalidArgumentError(f"the publisher's options are wrong: {error}") from None
+        self._stream = stream
+        self._options = options
+
+    def open(self, tokenizer: object, **defaults: Any) -> Publisher:
+        """The trainer's tokenizer is published too; the user's files win over its own."""
+        options = defaults | self._options
+        files = options.pop("files", ())
+        given = list(files) if isinstance(files, list | tuple) else [files]
+        own: list[Any] = [tokenizer] if hasattr(tokenizer, "save_pretrained") else []
+        return Publisher(self._stream, files=own + given, **options)
