@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from .policy import Policy
+from .real_engines import RealSglang, RealVllm
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture
+def policy(stream):
+    with Policy(stream) as policy:
+        yield policy
+
+
+@pytest.fixture(scope="session")
+def real_vllm(tmp_path_factory):
+    with RealVllm(tmp_path_factory.mktemp("vllm")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def real_vllm_with_plugin(tmp_path_factory):
+    """Two tensor-parallel ranks, which start with no weights."""
+    options = ["--weight-transfer-config", '{"backend": "pulse"}', "--load-format", "dummy"]
+    with RealVllm(tmp_path_factory.mktemp("plugin"), *options, "-tp", "2") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def real_sglang(tmp_path_factory):
+    with RealSglang(tmp_path_factory.mktemp("sglang")) as engine:
+        yield engine

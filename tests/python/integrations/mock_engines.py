@@ -1,0 +1,212 @@
+"""Loopback stand-ins for vLLM and SGLang. test_servers.py holds them to the real servers' ways."""
+
+import dataclasses
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+from safetensors.torch import load
+
+import pulse_rl
+
+from .policy import same_bits
+
+
+class MockEngine:
+    """Each route is the method of its name. `calls` lists the POSTs."""
+
+    def __init__(self):
+        self.calls = []
+        self.keys = {}
+        self.faults = {}  # A route or worker method, to a function that may answer in its place.
+        self.restart()
+        engine = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                url = urlsplit(self.path)
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+                status, reply = engine._answer(
+                    self, url.path[1:], dict(parse_qsl(url.query)) | body
+                )
+                if status is not None:
+                    self.send_response(status)
+                    self.end_headers()
+                    self.wfile.write(
+                        (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+                    )
+
+            def do_GET(self):
+                self.do_POST()
+
+            def log_message(self, *_):
+                pass
+
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def restart(self):
+        self.weights, self.label, self.paused, self.cached = {}, "default", False, False
+
+    def holds(self, weights):
+        return same_bits(self.weights, weights)
+
+    def rollout(self):
+        """The weight version of a reply, and whether the prefix cache served it."""
+        assert not self.paused
+        cached, self.cached = self.cached, True
+        return self.label, cached
+
+    def _answer(self, request, route, arguments):
+        key = (request.command == "POST" and self.keys.get("admin_key")) or self.keys.get("api_key")
+        if key and request.headers["Authorization"] != f"Bearer {key}":
+            return 401, {"error": "Unauthorized"}
+        name = arguments.get("method", route)
+        if request.command == "POST":
+            self.calls.append(name)
+        fault = self.faults.get(name, self.faults.get("*"))
+        if fault is not None and (reply := fault()) is not None:
+            return reply
+        if not hasattr(self, f"route_{route}"):
+            return 404, {"detail": "Not Found"}
+        try:
+            reply = getattr(self, f"route_{route}")(**arguments)
+        except Exception as error:
+            return 500, {"error": str(error)}
+        return reply if isinstance(reply, tuple) else (200, reply)
+
+    def _read(self, folder):
+        assert self.paused
+        self.weights = {}
+        for file in Path(folder).glob("*.safetensors"):
+            self.weights |= load(file.read_bytes())
+
+
+class MockVllm(MockEngine):
+    def restart(self):
+        super().restart()
+        self.asleep, self.wakes = False, 0
+
+    def route_weight_info(self):
+        return {"weight_version": self.label}
+
+    def route_is_paused(self):
+        return {"is_paused": self.paused}
+
+    def route_metrics(self):
+        text = (
+            f'vllm:engine_sleep_state{{engine="0",sleep_state="awake"}} {float(not self.asleep)}\n'
+        )
+        counter = 'vllm:sleep_mode_operation_duration_seconds_count{operation="wake"}'
+        return text + (f"{counter} {self.wakes}.0\n" if self.wakes else "")
+
+    def route_pause(self, mode="abort", clear_cache="true"):
+        self.paused, self.pause_mode = True, mode
+        self.cached &= clear_cache != "true"
+        return {"status": "paused"}
+
+    def route_resume(self):
+        self.paused = False
+        return {"status": "resumed"}
+
+    def route_sleep(self, level):
+        self.paused = self.asleep = True
+        self.weights = {}
+        return {"status": "sleeping"}
+
+    def route_wake_up(self):
+        self.paused = self.asleep = False
+        self.wakes += 1
+        return {"status": "awake"}
+
+    def route_update_weight_version(self, new_version):
+        self.label = new_version
+        return {"success": True}
+
+    def route_reset_prefix_cache(self, reset_running_requests, reset_external):
+        self.cached = False
+        return {"success": True}
+
+    def route_collective_rpc(self, method, kwargs):
+        return {"results": [getattr(self, f"worker_{method}")(**kwargs)]}
+
+    def worker_get_supported_tasks(self):
+        return "('generate',)"
+
+    def worker_reload_weights(self, weights_path):
+        assert not self.asleep
+        self._read(weights_path)
+
+
+class MockVllmWithPlugin(MockVllm):
+    def restart(self):
+        super().restart()
+        self.status = {"version": None, "digest": None, "staging": False, "staged": None}
+        self.status["error"] = None
+        self.updating = False
+
+    def worker_pulse_stage(self, version, source):
+        with pulse_rl.Subscriber(**json.loads(source)) as subscriber:
+            update = subscriber.stage(version=int(version))
+            self._staged = dict(update.tensors(framework="torch"))
+        self.status["staged"] = dataclasses.asdict(update.info)
+        return self.status | {"staging": True, "staged": None}
+
+    def worker_pulse_status(self):
+        return self.status | {"updating": self.updating}
+
+    def route_start_weight_update(self):
+        assert not self.updating
+        self.updating = True
+        return {"message": "started"}
+
+    def route_update_weights(self, update_info):
+        assert self.paused and self.updating and not self.asleep
+        info, self.weights = self.status["staged"], self._staged
+        assert update_info["version"] == info["version"]
+        self.status |= {"version": info["version"], "digest": info["digest"], "staged": None}
+        return {"message": "updated"}
+
+    def route_finish_weight_update(self):
+        self.updating = False
+        return {"message": "finished"}
+
+
+class MockSglang(MockEngine):
+    def restart(self):
+        super().restart()
+        self.model_path = "base"
+
+    def route_model_info(self):
+        return {"weight_version": self.label, "model_path": self.model_path, "model_type": "llama"}
+
+    def route_ready(self):
+        return 503 if self.paused else 200, ""
+
+    def route_pause_generation(self, mode="abort"):
+        self.paused, self.pause_mode = True, mode
+        return {"status": "ok"}
+
+    def route_continue_generation(self):
+        self.paused = False
+        return {"status": "ok"}
+
+    def route_update_weight_version(self, new_version, abort_all_requests=True):
+        self.label = new_version
+        return {"success": True}
+
+    def route_update_weights_from_disk(self, model_path, load_format, flush_cache):
+        self._read(model_path)
+        self.model_path = model_path
+        self.cached &= not flush_cache
+        return {"success": True}

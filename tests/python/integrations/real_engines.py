@@ -1,0 +1,216 @@
+"""The makers' own servers, on a CPU. cpu_kernels/ holds what their GPU wheels lack for that."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+import torch
+
+from pulse_rl.integrations import EngineError
+from pulse_rl.integrations._servers import Client
+
+from .policy import random_weights, same_bits, save_checkpoint
+
+_START_SECONDS = 900
+PROMPT = list(range(3, 203))  # Longer than a block of either engine's prefix cache.
+
+
+class RealEngine:
+    """Serves weights that no test publishes, on loopback, with every call home turned off."""
+
+    keys: ClassVar = {}
+
+    def __init__(self, folder, *arguments, checkpoint=None):
+        if importlib.util.find_spec(self.package) is None:
+            pytest.skip(f"{self.package} is not installed; see docs/integrations.md")
+        self.checkpoint = checkpoint or save_checkpoint(folder / "base", random_weights(seed=0))
+        self._log = folder / "server.log"
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        self._arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = Client(self.url, 300, **self.keys)
+
+    def __enter__(self):
+        paths = [str(Path(__file__).with_name("cpu_kernels")), os.environ.get("PYTHONPATH")]
+        environment = os.environ | self.environment
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "CUDA_VISIBLE_DEVICES": "",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_OFFLINE": "1",
+            "DO_NOT_TRACK": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        command = [sys.executable, "-m", *self.command(), *self._arguments]
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while self._process.poll() is None and time.monotonic() < deadline:
+                with suppress(EngineError):
+                    if self.client.look(self.ready_route).status == 200:
+                        return self
+                time.sleep(0.5)
+            raise RuntimeError(f"the server did not start:\n{self._log.read_text()[-8000:]}")
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def post(self, route, **body):
+        reply = self.client.post(route, body)
+        assert reply.status == 200, reply
+        return json.loads(reply.text)
+
+
+class RealVllm(RealEngine):
+    package = "vllm"
+    ready_route = "/health"
+
+    @property
+    def environment(self):
+        return {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_CPU_CI_ENV": "1",
+            "TRITON_INTERPRET": "1",
+        }
+
+    def command(self):
+        return [
+            *("vllm.entrypoints.cli.main", "serve", str(self.checkpoint)),
+            *("--worker-cls", "vllm_cpu_worker.Worker", "--skip-tokenizer-init", "--enforce-eager"),
+            *("--kv-cache-memory-bytes", "16000000", "--max-num-seqs", "4"),
+            *("--compilation-config", '{"custom_ops": ["none"]}'),
+            *("--kernel-config", '{"enable_jit_warmup": false}'),
+            "--enable-prompt-tokens-details",
+        ]
+
+    @property
+    def paused(self):
+        return self.client.look("/is_paused").get("is_paused", bool)
+
+    @property
+    def label(self):
+        return self.client.look("/weight_info").get("weight_version", str)
+
+    def call_workers(self, method, **arguments):
+        return self.post("/collective_rpc", method=method, kwargs=arguments)["results"]
+
+    def holds(self, weights):
+        """By vLLM's SHA-256 of each parameter on each rank."""
+        found = self.post("/weight_checker", action="checksum")["checksums"]
+        ranks = self.client.look("/get_world_size").get("world_size", int)
+        expected = {
+            f"dp0:pp0:pcp0:tp{rank}:{name}": hashlib.sha256(
+                part.view(torch.uint8).numpy()
+            ).hexdigest()
+            for rank in range(ranks)
+            for name, part in _vllm_parameters(weights, rank, ranks).items()
+        }
+        return found == expected
+
+    def generate(self, tokens):
+        """The weight versions that generated the reply, and whether the prefix cache served it."""
+        reply = self.post(
+            "/v1/completions",
+            prompt=PROMPT,
+            max_tokens=tokens,
+            ignore_eos=True,
+            temperature=0,
+            return_weight_versions=True,
+        )
+        assert reply["usage"]["completion_tokens"] == tokens
+        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens")
+        return [span["version"] for span in reply["choices"][0]["weight_versions"]], bool(cached)
+
+    def rollout(self):
+        (version,), cached = self.generate(1)
+        return version, cached
+
+
+def _vllm_parameters(weights, rank, ranks):
+    """One rank's parameters: split as Megatron does, with q, k, v and gate, up joined."""
+    joined = {"q_proj": ("qkv_proj", "k_proj", "v_proj"), "gate_proj": ("gate_up_proj", "up_proj")}
+
+    def part(name):
+        tensor = weights[name]
+        axis = int("o_proj" in name or "down_proj" in name)
+        return tensor.chunk(ranks, axis)[rank].contiguous() if tensor.ndim == 2 else tensor
+
+    parameters = {}
+    for name in weights:
+        kind = name.split(".")[-2]
+        if kind in joined:
+            target, *others = joined[kind]
+            parts = [part(name.replace(kind, each)) for each in (kind, *others)]
+            parameters[name.replace(kind, target)] = torch.cat(parts)
+        elif kind not in ("k_proj", "v_proj", "up_proj"):
+            parameters[name] = part(name)
+    return parameters
+
+
+class RealSglang(RealEngine):
+    package = "sglang"
+    ready_route = "/ready"
+    keys: ClassVar = {"api_key": "test-user", "admin_key": "test-admin"}
+
+    @property
+    def environment(self):
+        return {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+
+    def command(self):
+        return [
+            *("sglang.launch_server", "--model-path", str(self.checkpoint), "--device", "cpu"),
+            *("--attention-backend", "torch_native", "--max-total-tokens", "2048"),
+            *("--api-key", self.keys["api_key"], "--admin-api-key", self.keys["admin_key"]),
+            "--skip-tokenizer-init",
+        ]
+
+    @property
+    def paused(self):
+        return self.client.look("/ready").status == 503
+
+    @property
+    def label(self):
+        return self.client.look("/model_info").get("weight_version", str)
+
+    def holds(self, weights):
+        """By reading every weight back."""
+        found = {
+            name: torch.tensor(self.post("/get_weights_by_name", name=name, truncate_size=1 << 20))
+            for name in weights
+        }
+        return same_bits({name: tensor.bfloat16() for name, tensor in found.items()}, weights)
+
+    def generate(self, tokens):
+        sampling = {"max_new_tokens": tokens, "ignore_eos": True, "temperature": 0}
+        user = Client(self.url, 300, self.keys["api_key"])
+        reply = user.post("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
+        facts = reply.get("meta_info", dict)
+        assert facts["completion_tokens"] == tokens
+        return [span["version"] for span in facts["weight_versions"]], bool(facts["cached_tokens"])
+
+    def rollout(self):
+        (version,), cached = self.generate(1)
+        return version, cached

@@ -1,0 +1,207 @@
+"""The weight_transfer object under TRL's own AsyncGRPOTrainer."""
+
+import importlib.util
+
+import peft
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from transformers import Qwen3MoeConfig
+from trl.generation import weight_transfer as trl_transfer
+from trl.trainer import async_grpo_trainer
+
+import pulse_rl
+from pulse_rl.integrations import Follower
+from pulse_rl.integrations.trl import PulseWeightTransfer
+
+from .following import running
+from .mock_engines import MockVllm
+from .policy import CONFIG, same_bits
+from .real_engines import RealVllm
+from .tiny_trainers import QUIET, Recorder, pulled, served, tiny_model, tiny_tokenizer, tiny_trainer
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) / 1000 for ids in completion_ids]
+
+
+def make_trainer(folder, url, model=None, peft_config=None, **options):
+    config = trl.AsyncGRPOConfig(
+        str(folder), vllm_server_base_url=url, bf16=False, **QUIET, **options
+    )
+    prompts = [[{"role": "user", "content": f"w{word} w9"}] for word in range(10, 50)]
+    return trl.AsyncGRPOTrainer(
+        model or tiny_model(),
+        reward,
+        config,
+        Dataset.from_dict({"prompt": prompts}),
+        tiny_tokenizer(),
+        peft_config=peft_config,
+    )
+
+
+@pytest.fixture
+def engine():
+    with MockVllm() as engine:
+        engine.route_health = lambda: ""
+        engine.route_server_info = lambda config_format: {"vllm_config": {"lora_config": None}}
+        yield engine
+
+
+@pytest.fixture
+def trainer_for(engine, stream, tmp_path, monkeypatch):
+    """Makes trainers whose weight syncs are TRL's code. Their training loop needs real rollouts."""
+    if importlib.util.find_spec("vllm") is None:
+        # TRL always builds its NCCL client, which would refuse to be built.
+        monkeypatch.setattr(trl_transfer, "is_vllm_available", lambda: True)
+    made = []
+
+    def make(transfer_options=None, **options):
+        trainer = make_trainer(tmp_path, engine.url, **options)
+        transfer_options = {"servers": []} if transfer_options is None else transfer_options
+        trainer.weight_transfer = PulseWeightTransfer(stream, trainer, **transfer_options)
+        trainer.weight_transfer.init_weight_transfer()
+        made.append(trainer)
+        return trainer
+
+    yield make
+    for trainer in made:
+        trainer.weight_transfer.destroy()
+
+
+@torch.no_grad()
+def step_and_sync(trainer):
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad:
+            parameter += 1e-5 * torch.randn_like(parameter)
+    trainer.state.global_step += 1
+    trainer._sync_weight()
+
+
+def test_a_sync_returns_once_the_server_serves_the_cast_weights(
+    trainer_for, engine, stream, tmp_path
+):
+    trainer = trainer_for({})
+    with running(Follower(stream, engine.url, folder=tmp_path / "pulled", poll=0.01)):
+        for version in range(3):
+            step_and_sync(trainer)
+            expected = served(trainer.model)
+            del expected["lm_head.weight"]  # Tied, so it is sent once.
+            assert engine.holds(expected)
+            assert engine.rollout() == (str(version), False)
+    assert [(info.step, info.full) for info in pulse_rl.log(stream)] == [
+        (1, True),
+        (2, False),
+        (3, False),
+    ]
+    assert same_bits(pulled(stream), served(trainer.model))
+    assert (tmp_path / "pulled" / "tokenizer.json").exists()
+
+
+def test_without_wait_only_the_first_sync_is_awaited(trainer_for, engine, stream):
+    trainer = trainer_for({"wait": False}, vllm_server_timeout=1)
+    with pytest.raises(pulse_rl.TimedOutError, match="pulse-rl follow"):
+        step_and_sync(trainer)
+    step_and_sync(trainer)
+    trainer.weight_transfer.destroy()
+    assert len(pulse_rl.log(stream)) == 2
+
+
+def test_buffers_are_sent_uncast(trainer_for, stream):
+    model = tiny_model()
+    buffers = {"bias_table": torch.randn(5), "routes": torch.arange(4)}
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+    step_and_sync(trainer_for(model=model))
+    with pulse_rl.Subscriber(stream) as subscriber, subscriber.stage() as update:
+        assert same_bits({name: update.tensor(name) for name in buffers}, buffers)
+        assert update.aliases == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+def test_fused_experts_are_sent_as_a_checkpoint_has_them(trainer_for, stream):
+    sizes = {name: size for name, size in CONFIG.items() if type(size) is int}
+    config = Qwen3MoeConfig(**sizes, num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16)
+    trainer = trainer_for(model=tiny_model(config))
+    step_and_sync(trainer)
+    with pulse_rl.Subscriber(stream) as subscriber, subscriber.stage() as update:
+        assert "model.layers.0.mlp.experts.1.up_proj.weight" in [
+            info.name for info in update.layout
+        ]
+    assert same_bits(pulled(stream), served(trainer.model))
+
+
+def test_lora_is_sent_merged(trainer_for, stream):
+    trainer = trainer_for(
+        peft_config=peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    )
+    step_and_sync(trainer)
+    trainer.weight_transfer.destroy()
+    assert same_bits(pulled(stream), served(trainer.model.merge_and_unload()))
+    assert not same_bits(pulled(stream), served(tiny_model()))
+
+
+@pytest.mark.parametrize("failure", ["a wrong name", "a missing key"])
+def test_the_iterator_is_drained_even_if_publishing_fails(trainer_for, stream, tmp_path, failure):
+    trainer = trainer_for()
+    options = {"key": tmp_path / "absent"} if failure == "a missing key" else {}
+    transfer = PulseWeightTransfer(stream, trainer, **options)
+    pairs = iter([("unknown", torch.ones(1)), *trainer._streaming_iter()])
+    with pytest.raises(pulse_rl.PulseError):
+        transfer.send_weights(pairs)
+    transfer.destroy()
+    assert next(pairs, None) is None
+
+
+def test_trainers_that_would_never_call_it_are_refused(trainer_for, stream, tmp_path):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="PulseCallback"):
+        PulseWeightTransfer(stream, tiny_trainer(tmp_path, []))
+    trainer = trainer_for()
+    trainer._lora_sync = True
+    with pytest.raises(pulse_rl.UnsupportedError, match="--enable-lora"):
+        PulseWeightTransfer(stream, trainer)
+
+
+class PlainAttention:
+    """For FlashAttention, which has no CPU build."""
+
+    @staticmethod
+    def flash_attn_varlen_func(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
+        outputs = []
+        for segment in range(len(cu_seqlens_q) - 1):
+            own = query[cu_seqlens_q[segment] : cu_seqlens_q[segment + 1]]
+            path = slice(cu_seqlens_k[segment], cu_seqlens_k[segment + 1])
+            mask = torch.ones(len(own), len(key[path]), dtype=torch.bool).tril(
+                len(key[path]) - len(own)
+            )
+            heads_first = (part.transpose(0, 1) for part in (own, key[path], value[path]))
+            output = torch.nn.functional.scaled_dot_product_attention(
+                *heads_first, mask, scale=softmax_scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def test_a_whole_run_trains_on_the_rollouts_of_a_real_vllm(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr(async_grpo_trainer, "_flash_attn", PlainAttention)
+    base = tmp_path / "base"
+    options = ["--weight-transfer-config", '{"backend": "pulse"}', "--no-skip-tokenizer-init"]
+    engine = RealVllm(tmp_path, *options, checkpoint=base)
+    model, recorder = tiny_model(), Recorder()
+    model.config.name_or_path = base
+    for part in (tiny_model().bfloat16(), tiny_tokenizer()):
+        part.save_pretrained(base)
+    with engine, running(Follower(stream, engine.url, poll=0.1)):
+        sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4}
+        trainer = make_trainer(
+            tmp_path, engine.url, model, max_steps=3, learning_rate=1e-5, **sizes
+        )
+        trainer.add_callback(recorder)
+        trainer.weight_transfer = PulseWeightTransfer(stream, trainer)
+        trainer.train()
+        last = recorder.steps[3]
+        assert engine.holds({name: last[name] for name in last.keys() - {"lm_head.weight"}})
+        assert not engine.call_workers("pulse_status")[0]["last_load"]["reloaded"]
+    versions = pulse_rl.log(stream)
+    assert [info.step for info in versions] == [0, 1, 2, 3]
+    assert all(0 < info.share_changed < 0.5 for info in versions[1:])

@@ -1,0 +1,268 @@
+"""A follower and servers that misbehave."""
+
+import socket
+import threading
+
+import pytest
+
+import pulse_rl
+from harness import wait_until
+from pulse_rl.integrations import EngineError, Follower
+
+from .following import running
+from .mock_engines import MockSglang, MockVllm, MockVllmWithPlugin
+
+LOOPBACK = "http://127.0.0.1:1"
+VLLM_STEPS = ["pause", "update_weight_version", "reset_prefix_cache", "get_supported_tasks"]
+STEPS = [
+    *((MockVllm, step) for step in [*VLLM_STEPS, "reload_weights", "resume"]),
+    *((MockVllmWithPlugin, f"{verb}_weight_update") for verb in ("start", "finish")),
+    (MockVllmWithPlugin, "update_weights"),
+    *((MockSglang, step) for step in ["pause_generation", "update_weight_version"]),
+    *((MockSglang, step) for step in ["update_weights_from_disk", "continue_generation"]),
+]
+BAD_REPLIES = {
+    "an error": (500, {"error": "out of memory"}),
+    "a refusal": (200, {"success": False, "status": "no", "results": []}),
+    "a proxy's page": (200, "<html>Gateway</html>"),
+    "no body": (200, ""),
+    "a redirect": (307, ""),
+    "a closed connection": (None, ""),
+}
+
+
+@pytest.fixture
+def kind():
+    return MockVllm
+
+
+@pytest.fixture
+def engine(kind):
+    with kind() as engine:
+        yield engine
+
+
+@pytest.fixture
+def changes():
+    return []
+
+
+@pytest.fixture
+def follower(engine, policy, changes, tmp_path):
+    """Has brought the server to version 0."""
+    policy.step()
+    with Follower(
+        policy.stream,
+        engine.url,
+        folder=None if isinstance(engine, MockVllmWithPlugin) else tmp_path / "pulled",
+        on_change=lambda info: changes.append(info and info.version),
+        poll=0.01,
+    ) as follower:
+        follower.sync()
+        engine.calls.clear()
+        yield follower
+
+
+@pytest.mark.parametrize(("kind", "step"), STEPS)
+def test_a_bad_reply_at_any_step_fails_the_update(engine, follower, policy, step):
+    for reply in BAD_REPLIES.values():
+        engine.faults[step] = lambda reply=reply: reply
+        version = policy.step()
+        with pytest.raises(EngineError, match=engine.url):
+            follower.sync()
+        assert follower.version is None
+        assert engine.paused or engine.holds(policy.versions[version - 1])
+        engine.faults.clear()
+        assert follower.sync().version == version
+        assert engine.holds(policy.weights)
+        assert engine.rollout() == (str(version), False)
+
+
+def test_run_tries_a_failed_load_again_and_twice_over(engine, follower, policy, changes):
+    replies = [BAD_REPLIES["an error"]]
+    engine.faults["reload_weights"] = lambda: replies.pop() if replies else None
+    policy.step()
+    with running(follower):
+        wait_until(lambda: follower.version == 1)
+    assert changes == [0, None, 1]
+    assert engine.calls.count("reload_weights") == 3
+    assert engine.calls.count("resume") == 1
+
+
+def test_a_lost_reply_to_a_pause_does_not_leave_the_server_paused(engine, follower, policy):
+    def pause_silently():
+        del engine.faults["pause"]
+        engine.paused = True
+        return BAD_REPLIES["a closed connection"]
+
+    engine.faults["pause"] = pause_silently
+    policy.step()
+    with running(follower):
+        wait_until(lambda: follower.version == 1)
+    assert not engine.faults and not engine.paused
+
+
+@pytest.mark.parametrize("kind", [MockVllm, MockVllmWithPlugin, MockSglang])
+def test_a_restarted_server_is_loaded_again(engine, follower, policy, changes):
+    with running(follower):
+        engine.faults["*"] = lambda: BAD_REPLIES["a closed connection"]
+        wait_until(lambda: follower.version is None)
+        engine.restart()
+        engine.faults.clear()
+        wait_until(lambda: follower.version == 0)
+    assert engine.holds(policy.weights)
+    assert changes == [0, None, 0]
+
+
+@pytest.mark.parametrize("kind", [MockVllm, MockVllmWithPlugin, MockSglang])
+def test_a_restart_between_two_looks_is_noticed(engine, follower, policy):
+    engine.restart()
+    follower.sync()
+    assert engine.holds(policy.weights)
+
+
+def test_a_restart_during_an_update_is_not_given_its_number(engine, follower, policy):
+    engine.faults["reset_prefix_cache"] = engine.restart
+    policy.step()
+    with pytest.raises(EngineError, match="restarted"):
+        follower.sync()
+    assert engine.label == "default"
+
+
+@pytest.mark.parametrize("kind", [MockSglang])
+def test_weights_that_another_loaded_into_sglang_are_replaced(engine, follower, policy):
+    engine.model_path, engine.weights = "elsewhere", {}
+    follower.sync()
+    assert engine.holds(policy.weights)
+
+
+def test_invalidate_reloads(engine, follower, policy, changes):
+    engine.weights = {}
+    follower.invalidate()
+    follower.sync()
+    assert engine.holds(policy.weights)
+    assert changes == [0, None, 0]
+
+
+def test_workers_that_answer_out_of_step_are_not_believed(engine, follower, policy):
+    engine.faults["get_supported_tasks"] = lambda: (200, {"results": ["('generate',)", None]})
+    policy.step()
+    with pytest.raises(EngineError, match="restart the server"):
+        follower.sync()
+    assert engine.paused
+
+
+@pytest.mark.parametrize("kind", [MockVllmWithPlugin])
+@pytest.mark.parametrize(
+    "second_rank",
+    [{"version": 0}, {"digest": "other"}, {"error": {"code": "engine", "message": "no memory"}}],
+)
+def test_one_rank_that_lacks_the_version_keeps_the_server_paused(
+    engine, follower, policy, second_rank
+):
+    def statuses():
+        if "finish_weight_update" in engine.calls:
+            return 200, {"results": [engine.status, engine.status | second_rank]}
+        return None
+
+    engine.faults["pulse_status"] = statuses
+    policy.step()
+    with pytest.raises(EngineError, match="rank 1"):
+        follower.sync()
+    assert (engine.paused, engine.label) == (True, "pulse:not-ready")
+
+
+@pytest.mark.parametrize("kind", [MockVllmWithPlugin])
+def test_staging_ends_before_the_pause(engine, follower, policy):
+    policy.step()
+    follower.sync()
+    assert engine.calls[:3] == ["pulse_stage", "pulse_status", "pause"]
+
+
+def test_a_damaged_stream_leaves_the_old_version_serving(engine, follower, policy):
+    policy.step()
+    for file in policy.stream.glob("data/000000000001-*/*"):
+        file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(pulse_rl.CorruptError):
+        follower.sync()
+    assert (engine.calls, follower.version) == ([], 0)
+    assert engine.holds(policy.versions[0])
+
+
+def test_close_lets_an_update_end(engine, follower, policy):
+    loading = threading.Event()
+    engine.faults["reload_weights"] = lambda: (follower.close(), loading.set())[1]
+    policy.step()
+    follower.run()
+    assert loading.is_set()
+    assert engine.rollout() == ("1", False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "mode"),
+    [(MockVllm, "keep", "keep"), (MockVllm, "wait", "wait"), (MockSglang, "keep", "retract")],
+)
+def test_in_flight_chooses_the_pause(engine, policy, tmp_path, asked, mode):
+    policy.step()
+    with Follower(policy.stream, engine.url, folder=tmp_path / "p", in_flight=asked) as follower:
+        follower.sync()
+    assert engine.pause_mode == mode
+
+
+def test_the_api_key_is_sent_and_its_refusal_is_final(engine, policy, tmp_path):
+    engine.keys = {"api_key": "secret"}
+    policy.step()
+    with pytest.raises(pulse_rl.DeniedError, match="API key"):
+        Follower(policy.stream, engine.url, folder=tmp_path / "a", api_key="wrong").run()
+    Follower(policy.stream, f"{engine.url}/v1/", folder=tmp_path / "b", api_key="secret").sync()
+    assert engine.label == "0"
+
+
+def test_the_server_may_see_the_folder_elsewhere(engine, policy, tmp_path):
+    asked = []
+    engine.worker_reload_weights = lambda weights_path: asked.append(weights_path)
+    policy.step()
+    Follower(policy.stream, engine.url, folder=tmp_path / "p", server_folder="/models/p").sync()
+    assert asked == ["/models/p"]
+
+
+def test_vllm_without_its_development_routes_is_named(engine, stream):
+    engine.faults["*"] = lambda: (404, {"detail": "Not Found"})
+    with pytest.raises(pulse_rl.TimedOutError, match="VLLM_SERVER_DEV_MODE=1"):
+        Follower(stream, engine.url).sync(timeout=0)
+
+
+def test_a_server_that_never_answers_times_out(stream):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(pulse_rl.TimedOutError, match="timed out"):
+            Follower(stream, url, request_timeout=0.05).sync(timeout=0)
+
+
+@pytest.mark.parametrize("kind", [MockSglang])
+def test_sglang_needs_a_folder_and_is_not_paused_for_lack_of_one(engine, stream):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="folder"):
+        Follower(stream, engine.url).sync()
+    assert engine.calls == []
+
+
+@pytest.mark.parametrize(
+    ("server", "options"),
+    [
+        ("127.0.0.1:1", {}),
+        ("file:///server", {}),
+        ("http://127.0.0.1:port", {}),
+        ("http://user:secret@127.0.0.1:1", {}),
+        (LOOPBACK, {"api_key": "secret\r\nHost: other"}),
+        (LOOPBACK, {"in_flight": "drop"}),
+        (LOOPBACK, {"poll": 0}),
+        (LOOPBACK, {"request_timeout": float("inf")}),
+        (LOOPBACK, {"server_folder": "p"}),
+        (LOOPBACK, {"folder": "p", "mirror": "m"}),
+        (LOOPBACK, {"trust": []}),
+    ],
+)
+def test_bad_arguments_are_refused_without_showing_secrets(stream, server, options):
+    with pytest.raises(pulse_rl.InvalidArgumentError) as refusal:
+        Follower(stream, server, **options)
+    assert "secret" not in str(refusal.value)

@@ -1,0 +1,131 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+from transformers import AutoTokenizer, TrainerCallback
+
+import pulse_rl
+import servers
+from pulse_rl.integrations.transformers import PulseCallback
+
+from .policy import same_bits
+from .tiny_trainers import Recorder, pulled, served, tiny_model, tiny_trainer
+
+
+def steps_of(stream):
+    return [info.step for info in pulse_rl.log(stream)]
+
+
+def test_a_pretrained_model_trained_by_trl_gives_the_same_logits_through_s3(s3_server):
+    stream = f"s3://{s3_server.create_bucket()}/run"
+    command = [sys.executable, Path(__file__).with_name("main_job.py"), stream, "--steps", "3"]
+    environment = servers.aws_environment(s3_server.url)
+    output = subprocess.check_output(command, env=environment, text=True, timeout=900)
+    assert output.count("same logits") == 4
+
+
+@pytest.mark.parametrize(("every", "steps"), [(1, [0, 1, 2, 3]), (2, [0, 2, 3])])
+def test_the_start_each_due_step_and_the_end_are_published(stream, tmp_path, every, steps):
+    recorder = Recorder()
+    callbacks = [PulseCallback(stream, every=every), recorder]
+    tiny_trainer(tmp_path, callbacks, gradient_accumulation_steps=2).train()
+    assert steps_of(stream) == steps
+    assert not same_bits(recorder.steps[2], recorder.steps[3])
+    for step in steps:
+        assert same_bits(pulled(stream, step=step), recorder.steps[step])
+
+
+def test_the_tokenizer_and_the_users_files_travel_too(stream, tmp_path):
+    callback = PulseCallback(stream, files={"chat_template.jinja": b"ours"})
+    tiny_trainer(tmp_path, [callback], max_steps=1).train()
+    pulse_rl.pull(stream, tmp_path / "pulled")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "pulled")
+    assert (tokenizer("w7 w9").input_ids, tokenizer.chat_template) == ([7, 9], "ours")
+
+
+def test_a_resumed_run_goes_on_in_the_same_stream(stream, tmp_path):
+    callback, recorder = PulseCallback(stream), Recorder()
+    tiny_trainer(tmp_path, [callback], save_strategy="steps", save_steps=2).train()
+    tiny_trainer(tmp_path, [callback, recorder]).train(str(tmp_path / "checkpoint-2"))
+    assert steps_of(stream) == [0, 1, 2, 3, 2, 3]
+    assert not any(info.full for info in pulse_rl.log(stream)[1:])
+    assert same_bits(pulled(stream, version=4), recorder.steps[2])
+
+
+def test_the_best_model_is_published_last_if_the_trainer_goes_back_to_it(stream, tmp_path):
+    each_step = {
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    }
+    # The highest loss counts as the best, which makes that the first step's.
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "loss",
+        "greater_is_better": True,
+    }
+    trainer = tiny_trainer(tmp_path, [PulseCallback(stream)], **each_step, **best)
+    trainer.train()
+    assert steps_of(stream) == [0, 1, 2, 3, 1]
+    assert same_bits(pulled(stream), served(trainer.model))
+
+
+def test_a_peft_model_is_published_as_its_adapter(stream, tmp_path):
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(target_modules=["q_proj"]))
+    tiny_trainer(tmp_path, [PulseCallback(stream)], model, learning_rate=1e-2).train()
+    pulse_rl.pull(stream, tmp_path / "pulled")
+    loaded = peft.PeftModel.from_pretrained(tiny_model(), tmp_path / "pulled")
+    assert same_bits(loaded.state_dict(), model.state_dict())
+
+
+def test_steps_before_a_crash_are_kept(stream, tmp_path):
+    class Crash(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            raise MemoryError
+
+    callback = PulseCallback(stream)
+    with pytest.raises(MemoryError):
+        tiny_trainer(tmp_path, [callback, Crash()]).train()
+    callback.close()
+    assert steps_of(stream) == [0, 1]
+
+
+def test_a_store_that_fails_stops_the_training(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(pulse_rl.PulseError):
+        tiny_trainer(tmp_path, [PulseCallback(tmp_path / "file" / "stream")]).train()
+
+
+@pytest.mark.parametrize("options", [{"every": 0}, {"anchors_every": 5}])
+def test_bad_options_are_refused_before_the_model_is_loaded(stream, options):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=next(iter(options))):
+        PulseCallback(stream, **options)
+
+
+def train_as_one_rank(folder):
+    stream, recorder = Path(folder, "stream"), Recorder()
+    trainer = tiny_trainer(folder, [PulseCallback(stream), recorder], ddp_backend="gloo")
+    trainer.train()
+    assert trainer.args.world_size == 2
+    assert same_bits(pulled(stream), recorder.steps[3])
+
+
+def test_the_ranks_of_a_distributed_trainer_publish_each_step_once(stream, tmp_path):
+    code = f"import sys, {__name__} as test; test.train_as_one_rank(sys.argv[1])"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--no-python"]
+    loopback = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*launch, *loopback, sys.executable, "-c", code, tmp_path]
+    subprocess.run(command, env=environment, check=True, timeout=600)
+    assert steps_of(stream) == [0, 1, 2, 3]
