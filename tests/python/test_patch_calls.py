@@ -103,7 +103,7 @@ def test_a_patch_that_parts_a_tie_is_refused():
     before = served(untied)
     nudge(untied, 1)
     target = served(tied)
-    with pytest.raises(pulse_rl.InvalidArgumentError, match="ties"):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="untie them"):
         pulse_rl.apply(pulse_rl.diff(before, served(untied)), target)
     assert bits(target) == bits(served(tied))
 
