@@ -1,0 +1,147 @@
+#include "stream/download.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/parallel.h"
+
+namespace pulse {
+namespace {
+
+template <typename Action>
+void as_link(size_t link, const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    // Within a stream, a patch that does not follow on is damage.
+    throw LinkError(error.code() == Code::kWrongBase ? Error(Code::kCorrupt, error.what()) : error,
+                    link);
+  }
+}
+
+bool holds(const fs::path& file, const Payload::Piece& expected) {
+  try {
+    const std::optional<Bytes> bytes = read_file(file, expected.bytes);
+    return bytes && sha256(*bytes) == expected.hash;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Leg Leg::of_version(const Manifest& manifest) {
+  return {manifest.version, false, manifest.data, manifest.base, manifest.target};
+}
+
+Leg Leg::of_anchor(const Manifest& manifest, Payload data) {
+  return {manifest.version, true, std::move(data), std::nullopt, manifest.target};
+}
+
+std::vector<std::shared_ptr<const PatchIndex>> fetch_indexes(const StreamAccess& access,
+                                                             std::span<const Leg> legs,
+                                                             const Cancel& cancel) {
+  std::vector<std::shared_ptr<const PatchIndex>> indexes(legs.size());
+  parallel_for(legs.size(), access.workers(access.transfers), [&](unsigned, size_t link) {
+    const Leg& leg = legs[link];
+    as_link(link,
+            [&] { indexes[link] = fetch_index(access, leg.data, leg.base, leg.target, cancel); });
+  });
+  return indexes;
+}
+
+void discard_cache(const fs::path& cache) {
+  std::error_code ignored;
+  if (!cache.empty()) fs::remove_all(cache, ignored);
+}
+
+Download::Download(Stream stream, std::vector<Leg> legs, const LayoutPtr& start,
+                   const Weights* base, DownloadOptions options, const Cancel& cancel)
+    : stream_(std::move(stream)),
+      options_(std::move(options)),
+      stop_(cancel.child()),
+      spool_(options_.spool, stream_.access().spool_memory),
+      pool_(stream_.access().workers(stream_.access().transfers)) {
+  const auto indexes = fetch_indexes(stream_.access(), legs, cancel);
+  Chain chain(start);
+  for (size_t link = 0; link < legs.size(); ++link) {
+    as_link(link,
+            [&] { chain.append(indexes[link], add_objects(link, legs[link], *indexes[link])); });
+    total_ += legs[link].data.bytes;
+    fetched_ += legs[link].data.bytes - indexes[link]->part_bytes();
+  }
+  arrived_ = fetched_.load();
+  last_arrival_ = std::chrono::steady_clock::now();
+  replay_.emplace(std::move(chain), base);
+  if (!options_.cache.empty() && !legs.empty() && !legs[0].base) prune_cache();
+  if (options_.on_demand) return;
+
+  std::vector<Object*> order;
+  for (Object& object : objects_) order.push_back(&object);
+  std::stable_sort(order.begin(), order.end(), [](const Object* left, const Object* right) {
+    return left->place < right->place;
+  });
+  for (Object* object : order) this->start(*object);
+}
+
+Download::~Download() {
+  stop_.cancel();
+  pool_.stop();
+}
+
+PartReader Download::add_objects(size_t link, const Leg& leg, const PatchIndex& index) {
+  const size_t first = objects_.size();
+  for (const Part& part : index.parts) {
+    Object& object = objects_.emplace_back(
+        Object{link, keys::object(leg.data.folder, part.name), {part.bytes(), part.hash}});
+    if (!leg.base && !options_.cache.empty()) object.cached = options_.cache / to_hex(part.hash);
+    uint64_t lowest = index.counts.dense_bytes;
+    for (const GroupEntry& group : part.groups) {
+      for (const Span& span : group.spans) lowest = std::min(lowest, span.begin);
+    }
+    object.place = static_cast<double>(lowest) / static_cast<double>(index.counts.dense_bytes + 1);
+  }
+  return [this, first](size_t part, uint64_t offset, uint64_t size) {
+    Object& object = objects_[first + part];
+    start(object).wait(stop_);
+    if (object.cached.empty()) return spool_.read(object.item, offset, size);
+    return File::open(object.cached).read(offset, size);
+  };
+}
+
+void Download::prune_cache() const {
+  make_folders(options_.cache);
+  std::set<fs::path> wanted;
+  for (const Object& object : objects_) wanted.insert(object.cached);
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(options_.cache, ignored)) {
+    if (!wanted.contains(entry.path())) fs::remove(entry.path(), ignored);
+  }
+}
+
+Task Download::start(Object& object) {
+  const std::lock_guard lock(mutex_);
+  if (!object.task) object.task = pool_.submit([this, &object] { fetch(object); });
+  return *object.task;
+}
+
+void Download::fetch(Object& object) {
+  if (object.cached.empty() || !holds(object.cached, object.expected)) {
+    Bytes bytes = fetch_object(stream_.access(), object.key, object.expected, stop_);
+    with_context(object.key, [&] { kObjectMagic.check(bytes); });
+    fetched_ += bytes.size();
+    if (object.cached.empty()) {
+      object.item = spool_.put(std::move(bytes));
+    } else {
+      replace_file(object.cached, bytes, Durability::kSurvivesProcess);
+    }
+  }
+  last_arrival_ = std::chrono::steady_clock::now();
+  options_.observer.progress({"download", arrived_ += object.expected.bytes, total_});
+}
+
+void Download::wait() {
+  for (Object& object : objects_) as_link(object.link, [&] { start(object).wait(stop_); });
+}
+
+}  // namespace pulse

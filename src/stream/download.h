@@ -1,0 +1,87 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/pool.h"
+#include "patch/replay.h"
+#include "stream/objects.h"
+#include "stream/spool.h"
+
+namespace pulse {
+
+// One link of a route, in the store.
+struct Leg {
+  uint64_t version = 0;
+  bool is_anchor = false;
+  Payload data;
+  std::optional<State> base;
+  State target;
+
+  static Leg of_version(const Manifest& manifest);
+  static Leg of_anchor(const Manifest& manifest, Payload data);
+};
+
+// Fetches the legs' indexes side by side. A failure is a LinkError.
+std::vector<std::shared_ptr<const PatchIndex>> fetch_indexes(const StreamAccess& access,
+                                                             std::span<const Leg> legs,
+                                                             const Cancel& cancel);
+
+struct DownloadOptions {
+  fs::path spool;
+  // If set, a full copy's objects are kept here until `discard_cache`, so that a later try resumes.
+  fs::path cache;
+  bool on_demand = false;  // Fetch only the objects that are read.
+  Observer observer;
+};
+
+void discard_cache(const fs::path& cache);
+
+// A route's objects, arriving in the background in the order in which a replay reads them.
+class Download {
+ public:
+  // Returns once the indexes are read. `start` is the layout before the first leg, and `base` has
+  // its tensors; see Replay. A fault of one leg is a LinkError, here or from the replay.
+  Download(Stream stream, std::vector<Leg> legs, const LayoutPtr& start, const Weights* base,
+           DownloadOptions options, const Cancel& cancel);
+  Download(const Download&) = delete;
+  Download& operator=(const Download&) = delete;
+  ~Download();
+
+  [[nodiscard]] const Replay& replay() const { return *replay_; }
+  // Returns once every object is here and has its hash.
+  void wait();
+
+  [[nodiscard]] uint64_t bytes() const { return fetched_; }
+  [[nodiscard]] std::chrono::steady_clock::time_point last_arrival() const { return last_arrival_; }
+
+ private:
+  struct Object {
+    size_t link = 0;
+    std::string key;
+    Payload::Piece expected;
+    fs::path cached;   // Empty if it goes to the spool.
+    double place = 0;  // How far through a pass it is first read.
+    std::optional<Task> task;
+    Spool::Item item;
+  };
+
+  PartReader add_objects(size_t link, const Leg& leg, const PatchIndex& index);
+  void prune_cache() const;
+  Task start(Object& object);
+  void fetch(Object& object);
+
+  Stream stream_;
+  DownloadOptions options_;
+  Cancel stop_;
+  Spool spool_;
+  std::mutex mutex_;
+  std::deque<Object> objects_;
+  uint64_t total_ = 0;
+  std::atomic<uint64_t> arrived_ = 0;
+  std::atomic<uint64_t> fetched_ = 0;
+  std::atomic<std::chrono::steady_clock::time_point> last_arrival_;
+  std::optional<Replay> replay_;
+  Pool pool_;
+};
+
+}  // namespace pulse

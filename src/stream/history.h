@@ -1,0 +1,71 @@
+#pragma once
+
+#include <mutex>
+
+#include "stream/access.h"
+#include "stream/records.h"
+
+namespace pulse {
+
+// A stream's records, as one operation sees them. What it has read, it remembers.
+class History {
+ public:
+  History(Stream stream, Trust trust, Cancel cancel)
+      : stream_(std::move(stream)), trust_(std::move(trust)), cancel_(std::move(cancel)) {}
+
+  [[nodiscard]] const Stream& stream() const { return stream_; }
+  [[nodiscard]] Store& store() const { return *stream_.access().store; }
+  [[nodiscard]] const Cancel& cancel() const { return cancel_; }
+
+  // One request at most, past caches.
+  bool exists(uint64_t version);
+  // The newest version, probing on from `known`, which is taken to exist. One request if that is
+  // still the newest, and `use_hint` is off.
+  std::optional<uint64_t> newest(std::optional<uint64_t> known = {}, bool use_hint = true);
+  // The newest manifest. Throws kNotFound if there is no stream.
+  ManifestPtr head();
+
+  // Retries what is absent or damaged, and checks that it is trusted.
+  ManifestPtr manifest(uint64_t version);
+  // Reads manifests side by side. Failures are left for `manifest` to throw.
+  void prefetch(uint64_t first, uint64_t last);
+  // Frees the manifests below `version`.
+  void forget_below(uint64_t version);
+  // Of the stored bytes, whatever they are. Empty if they are absent.
+  std::optional<Hash> stored_hash(uint64_t version);
+
+  // The newest version, up to `newest`, with this step.
+  std::optional<uint64_t> find_step(uint64_t step, uint64_t newest);
+
+  // The full copy that the version's anchor record names. Empty if there is no record, or it is a
+  // tombstone.
+  std::optional<Payload> anchor(const Manifest& manifest);
+  std::optional<VersionRecord> pin(const std::string& name);
+
+  [[noreturn]] void fail_no_stream() const;
+
+ private:
+  struct Entry {
+    std::optional<Bytes> bytes;
+    ManifestPtr manifest;
+    std::exception_ptr damage;
+  };
+
+  Entry& entry(uint64_t version);
+  void fetch(uint64_t version, Entry& entry, bool fresh) const;
+  std::optional<VersionRecord> read_record(const std::string& key, VersionRecord::Kind kind);
+  uint64_t last_existing(uint64_t present, uint64_t absent);
+
+  Stream stream_;
+  Trust trust_;
+  Cancel cancel_;
+  std::mutex mutex_;
+  std::map<uint64_t, Entry> entries_;
+};
+
+// Whether an error rules out one record or object, and not the whole store.
+inline bool is_unusable(const Error& error) {
+  return is_damage(error) || error.code() == Code::kUntrusted;
+}
+
+}  // namespace pulse

@@ -1,0 +1,77 @@
+#pragma once
+
+#include "base/pages.h"
+#include "stream/records.h"
+#include "tensor/weights.h"
+
+namespace pulse {
+
+// A process's own copy of the weights, or of its shards of them: in memory, or in mapped files that
+// a later process can take up.
+class Mirror {
+ public:
+  struct Block;
+
+  // The bytes [begin, end) of one tensor.
+  struct Slot {
+    TensorInfo info;
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    uint64_t crc = 0;
+    std::shared_ptr<Block> block;
+    uint64_t offset = 0;  // In the block.
+
+    [[nodiscard]] MutableByteView bytes() const;
+  };
+  using Slots = std::map<std::string, Slot, std::less<>>;
+
+  // What the slots hold.
+  struct Label {
+    State state;
+    LayoutPtr layout;  // May be null, for shards.
+    Metadata notes;
+  };
+
+  enum class Backing : uint8_t { kMemory, kTemporaryFiles, kLastingFiles };
+
+  // Lasting files are locked, and are taken up only if every slot has its CRC.
+  Mirror(Backing backing, fs::path folder, const RunOptions& run);
+  ~Mirror();
+
+  // Empty from the first change until `settle`.
+  [[nodiscard]] const std::optional<Label>& label() const { return label_; }
+  [[nodiscard]] const Slots& slots() const { return slots_; }
+  // Null unless the mirror has exactly this.
+  [[nodiscard]] const Slot* find(const TensorInfo& info, uint64_t begin, uint64_t end) const;
+  // Whole tensors that stay readable as long as the result lives. Null if one is missing.
+  [[nodiscard]] std::unique_ptr<Weights> weights(const LayoutPtr& layout) const;
+
+  // Must come before any write to a slot.
+  void unsettle();
+  void drop_unless(const std::function<bool(const Slot&)>& keep);
+  // Lets slots of `bytes` in all, in `count` tensors, share one block.
+  void reserve(uint64_t bytes, size_t count);
+  // The slot with this name, made anew unless it has exactly this type and range.
+  Slot& place(const TensorInfo& info, uint64_t begin, uint64_t end);
+  // Every slot's CRC must be set by now.
+  void settle(Label label);
+
+ private:
+  [[nodiscard]] fs::path block_path(uint64_t number) const;
+  std::shared_ptr<Block> new_block(uint64_t bytes);
+  void save();
+  void load(ByteView table, const RunOptions& run);
+  void remove_stray_blocks() const;
+
+  Backing backing_;
+  fs::path folder_;
+  std::optional<File> lock_;
+  Slots slots_;
+  std::optional<Label> label_;
+  std::shared_ptr<Block> open_block_;
+  uint64_t open_offset_ = 0;
+  uint64_t next_block_ = 0;
+  std::optional<Hash> saved_files_;
+};
+
+}  // namespace pulse

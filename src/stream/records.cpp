@@ -1,0 +1,341 @@
+#include "stream/records.h"
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "patch/index.h"
+#include "stream/access.h"
+
+namespace pulse {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMaxIdBytes = 64;
+constexpr uint64_t kMaxByteCount = uint64_t{1} << 62;
+
+Json start_record(std::string_view kind) { return {{"pulse", kind}, {"format", kFormatVersion}}; }
+
+// One JSON object's fields. Unknown ones are ignored, and null is the same as absent.
+class Fields {
+ public:
+  explicit Fields(const Json& object) : object_(&object) {
+    if (!object.is_object()) fail(Code::kCorrupt, "a field that should be an object is not");
+  }
+
+  [[nodiscard]] bool has(const char* name) const {
+    const auto found = object_->find(name);
+    return found != object_->end() && !found->is_null();
+  }
+  [[nodiscard]] const Json& at(const char* name, Json::value_t type) const {
+    if (!has(name) || object_->at(name).type() != type) refuse(name);
+    return object_->at(name);
+  }
+  [[nodiscard]] Fields object(const char* name) const {
+    return Fields(at(name, Json::value_t::object));
+  }
+  [[nodiscard]] std::string text(const char* name) const { return at(name, Json::value_t::string); }
+
+  [[nodiscard]] uint64_t number(const char* name, uint64_t most = UINT64_MAX) const {
+    const auto value = at(name, Json::value_t::number_unsigned).get<uint64_t>();
+    if (value > most) refuse(name);
+    return value;
+  }
+  [[nodiscard]] Hash hash(const char* name) const {
+    const std::optional<Hash> value = hash_from_hex(text(name));
+    if (!value) refuse(name);
+    return *value;
+  }
+  [[nodiscard]] std::string id(const char* name) const {
+    std::string value = text(name);
+    if (value.empty() || value.size() > kMaxIdBytes || !from_hex(value)) refuse(name);
+    return value;
+  }
+  [[nodiscard]] Metadata texts(const char* name) const {
+    Metadata values;
+    for (const auto& entry : at(name, Json::value_t::object).items()) {
+      if (!entry.value().is_string()) refuse(name);
+      values[entry.key()] = entry.value();
+    }
+    return values;
+  }
+  [[noreturn]] static void refuse(const char* name) {
+    fail(Code::kCorrupt, "its field \"{}\" is missing or impossible", name);
+  }
+
+ private:
+  const Json* object_;
+};
+
+// Read before the seal, which a later format may change.
+void check_format(std::string_view text, std::string_view kind) {
+  const std::string opening = fmt::format(R"({{"pulse":"{}","format":)", kind);
+  if (!text.starts_with(opening)) fail(Code::kCorrupt, "it is not a PULSE {}", kind);
+  uint64_t format = 0;
+  std::from_chars(text.data() + opening.size(), text.data() + text.size(), format);
+  if (format == 0) Fields::refuse("format");
+  if (format > kFormatVersion) {
+    fail(Code::kUnsupported, "it has format {}, and this build reads up to {}; upgrade PULSE",
+         format, kFormatVersion);
+  }
+}
+
+Json parse_record(ByteView bytes, std::string_view kind, std::optional<PublicKey>& signer) {
+  constexpr int kDeepest = 16;
+  if (bytes.size() > kMaxRecordBytes) fail(Code::kCorrupt, "it is too large for a {}", kind);
+  check_format(text_of(bytes), kind);
+  signer = check_seal(bytes);
+  const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {
+    if (depth > kDeepest) fail(Code::kCorrupt, "it is nested too deeply");
+    return true;
+  };
+  Json json = Json::parse(bytes.begin(), bytes.end(), limit_depth, false);
+  if (!json.is_object()) fail(Code::kCorrupt, "it is not valid JSON");
+  return json;
+}
+
+Json state_json(const State& state) {
+  return {{"digest", to_hex(state.weights)}, {"files", to_hex(state.files)}};
+}
+State read_state(const Fields& in) { return {in.hash("digest"), in.hash("files")}; }
+
+Json payload_json(const Payload& payload) {
+  Json index = Json::array();
+  for (const Payload::Piece& piece : payload.index) {
+    index.push_back({{"bytes", piece.bytes}, {"sha256", to_hex(piece.hash)}});
+  }
+  return {{"folder", payload.folder}, {"bytes", payload.bytes}, {"index", index}};
+}
+
+Payload read_payload(const Fields& in, uint64_t version) {
+  Payload payload{in.text("folder"), {}, in.number("bytes", 2 * kMaxWeightBytes)};
+  keys::object(payload.folder, keys::index_name(0));
+  if (keys::version_in(payload.folder) != version) Fields::refuse("folder");
+  uint64_t index_bytes = 0;
+  for (const Json& entry : in.at("index", Json::value_t::array)) {
+    const Fields piece(entry);
+    payload.index.push_back({piece.number("bytes", kMaxObjectBytes), piece.hash("sha256")});
+    index_bytes += payload.index.back().bytes;
+  }
+  if (index_bytes == 0 || index_bytes > std::min(kMaxIndexBytes, payload.bytes)) {
+    Fields::refuse("index");
+  }
+  return payload;
+}
+
+// As [first, last] runs, since a collector deletes long stretches.
+Json runs_json(const std::vector<uint64_t>& versions) {
+  Json runs = Json::array();
+  for (const uint64_t version : versions) {
+    if (!runs.empty() && runs.back()[1] == version - 1) {
+      runs.back()[1] = version;
+    } else {
+      runs.push_back({version, version});
+    }
+  }
+  return runs;
+}
+
+std::vector<uint64_t> read_runs(const Fields& in, const char* name) {
+  constexpr uint64_t kMostVersions = 10'000'000;
+  std::vector<uint64_t> versions;
+  for (const Json& run : in.at(name, Json::value_t::array)) {
+    if (!run.is_array() || run.size() != 2 || !run[0].is_number_unsigned() ||
+        !run[1].is_number_unsigned()) {
+      Fields::refuse(name);
+    }
+    const auto last = run[1].get<uint64_t>();
+    for (auto version = run[0].get<uint64_t>(); version <= last; ++version) {
+      if (versions.size() == kMostVersions || last > kMaxVersion) Fields::refuse(name);
+      versions.push_back(version);
+    }
+  }
+  return versions;
+}
+
+std::string_view kind_name(VersionRecord::Kind kind) {
+  return kind == VersionRecord::Kind::kPin ? "pin" : "anchor";
+}
+
+}  // namespace
+
+VersionInfo Manifest::info() const {
+  return {stream,
+          version,
+          step,
+          time_ms,
+          writer,
+          metadata,
+          to_hex(target.weights),
+          sha256 ? to_hex(*sha256) : "",
+          signer ? signer->hex() : "",
+          full(),
+          codec,
+          data.bytes,
+          counts};
+}
+
+Bytes Manifest::encode(const std::optional<SigningKey>& key) const {
+  Json out = start_record("manifest");
+  out["stream"] = stream;
+  out["version"] = version;
+  out["step"] = step;
+  out["run_start"] = run_start;
+  out["time_ms"] = time_ms;
+  out["writer"] = writer;
+  out["metadata"] = metadata;
+  out["previous"] = previous ? Json(to_hex(*previous)) : Json();
+  out["base"] = base ? state_json(*base) : Json();
+  out["target"] = state_json(target);
+  out["sha256"] = sha256 ? Json(to_hex(*sha256)) : Json();
+  out["codec"] = codec_name(codec);
+  out["counts"] = {{"tensors", counts.tensors},
+                   {"dense_bytes", counts.dense_bytes},
+                   {"elements", counts.elements},
+                   {"changed", counts.changed}};
+  out["data"] = payload_json(data);
+  out["last_full"] = last_full;
+  out["patch_bytes"] = patch_bytes;
+  out["anchor"] = {
+      {"version", anchor.version}, {"bytes", anchor.bytes}, {"patch_bytes", anchor.patch_bytes}};
+  out["anchor_started"] = anchor_started;
+  out["retention"] = {{"versions", retention.versions ? Json(*retention.versions) : Json()},
+                      {"anchors", retention.anchors}};
+  return seal(out.dump(), key);
+}
+
+Manifest Manifest::decode(ByteView bytes) {
+  Manifest read;
+  const Json json = parse_record(bytes, "manifest", read.signer);
+  const Fields in(json);
+  read.hash = pulse::sha256(bytes);
+  read.stream = in.id("stream");
+  read.version = in.number("version", kMaxVersion);
+  read.step = in.number("step");
+  read.run_start = in.number("run_start", read.version);
+  read.time_ms = static_cast<int64_t>(in.number("time_ms", INT64_MAX));
+  read.writer = in.id("writer");
+  read.metadata = in.texts("metadata");
+  if (read.version > 0) read.previous = in.hash("previous");
+  if (in.has("base")) read.base = read_state(in.object("base"));
+  read.target = read_state(in.object("target"));
+  if (in.has("sha256")) read.sha256 = in.hash("sha256");
+  const std::optional<Codec> codec = parse_codec(in.text("codec"));
+  if (!codec)
+    fail(Code::kUnsupported, "it uses the codec {}; upgrade PULSE", quote(in.text("codec")));
+  read.codec = *codec;
+  const Fields counts = in.object("counts");
+  read.counts = {
+      counts.number("tensors", kMaxTensors), counts.number("dense_bytes", kMaxWeightBytes),
+      counts.number("elements", kMaxWeightBytes), counts.number("changed", kMaxWeightBytes)};
+  read.data = read_payload(in.object("data"), read.version);
+  read.last_full = in.number("last_full", read.version);
+  if (read.full() != (read.last_full == read.version)) Fields::refuse("last_full");
+  read.patch_bytes = in.number("patch_bytes", kMaxByteCount);
+  const Fields anchor = in.object("anchor");
+  read.anchor = {anchor.number("version", read.version), anchor.number("bytes", kMaxByteCount),
+                 anchor.number("patch_bytes", read.patch_bytes)};
+  read.anchor_started = in.number("anchor_started", read.version);
+  const Fields retention = in.object("retention");
+  read.retention = {std::nullopt, retention.number("anchors")};
+  if (retention.has("versions")) read.retention.versions = retention.number("versions");
+  if (read.retention.versions == 0) Fields::refuse("versions");
+  return read;
+}
+
+VersionRecord VersionRecord::about(const Manifest& manifest, Kind kind) {
+  return {kind, manifest.stream, manifest.version, manifest.hash};
+}
+
+bool VersionRecord::is_about(const Manifest& other) const {
+  return stream == other.stream && version == other.version && manifest == other.hash;
+}
+
+Bytes VersionRecord::encode(const std::optional<SigningKey>& key) const {
+  Json out = start_record(kind_name(kind));
+  out["stream"] = stream;
+  out["manifest"] = to_hex(manifest);
+  if (kind == Kind::kPin) {
+    out["name"] = name;
+  } else {
+    out["data"] = data ? payload_json(*data) : Json();
+  }
+  out["version"] = version;
+  return seal(out.dump(), key);
+}
+
+VersionRecord VersionRecord::decode(ByteView bytes, Kind kind) {
+  VersionRecord read{kind};
+  const Json json = parse_record(bytes, kind_name(kind), read.signer);
+  const Fields in(json);
+  read.stream = in.id("stream");
+  read.version = in.number("version", kMaxVersion);
+  read.manifest = in.hash("manifest");
+  if (kind == Kind::kPin) {
+    read.name = in.text("name");
+  } else if (in.has("data")) {
+    read.data = read_payload(in.object("data"), read.version);
+  }
+  return read;
+}
+
+Bytes Announcement::encode() const {
+  Json out = start_record("announcement");
+  out["patches"] = runs_json(patches);
+  out["anchors"] = runs_json(anchors);
+  return seal(out.dump(), std::nullopt);
+}
+
+Announcement Announcement::decode(ByteView bytes) {
+  std::optional<PublicKey> signer;
+  const Json json = parse_record(bytes, "announcement", signer);
+  return {read_runs(Fields(json), "patches"), read_runs(Fields(json), "anchors")};
+}
+
+Position Position::of(const Manifest& manifest) {
+  return {manifest.stream, manifest.version, manifest.step,
+          manifest.hash,   manifest.target,  manifest.patch_bytes};
+}
+
+Metadata Position::to_notes() const {
+  return {{"stream", stream},
+          {"version", std::to_string(version)},
+          {"step", std::to_string(step)},
+          {"manifest", to_hex(manifest)},
+          {"digest", to_hex(state.weights)},
+          {"files", to_hex(state.files)},
+          {"patch_bytes", std::to_string(patch_bytes)}};
+}
+
+std::optional<Position> Position::from_notes(const Metadata& notes) {
+  const Json json = notes;
+  const Fields in(json);
+  const auto number = [&](const char* name) {
+    const std::string text = in.text(name);
+    uint64_t value = 0;
+    std::from_chars(text.data(), text.data() + text.size(), value);
+    if (std::to_string(value) != text) Fields::refuse(name);
+    return value;
+  };
+  try {
+    return Position{in.id("stream"),     number("version"), number("step"),
+                    in.hash("manifest"), read_state(in),    number("patch_bytes")};
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+Bytes encode_notes(std::string_view kind, const Metadata& notes) {
+  Json out = start_record(kind);
+  out["notes"] = notes;
+  return seal(out.dump(), std::nullopt);
+}
+
+Metadata decode_notes(std::string_view kind, ByteView bytes) {
+  std::optional<PublicKey> signer;
+  const Json json = parse_record(bytes, kind, signer);
+  return Fields(json).texts("notes");
+}
+
+}  // namespace pulse

@@ -1,0 +1,124 @@
+#include "stream/router.h"
+
+namespace pulse {
+
+void Router::note(const Error& fault) {
+  if (!first_fault_) first_fault_ = fault;
+}
+
+void Router::avoid(const Leg& leg, const Error& why) {
+  note(why);
+  if (leg.is_anchor) {
+    anchors_[leg.version].reset();
+  } else {
+    bad_versions_.insert(leg.version);
+  }
+}
+
+ManifestPtr Router::usable_manifest(uint64_t version) {
+  try {
+    return history_.manifest(version);
+  } catch (const Error& error) {
+    if (!is_unusable(error)) throw;
+    note(error);
+    bad_versions_.insert(version);
+    return nullptr;
+  }
+}
+
+std::optional<uint64_t> Router::anchor_bytes(uint64_t version) {
+  if (!anchors_.contains(version)) {
+    const ManifestPtr manifest = history_.manifest(version);
+    std::optional<Leg> leg;
+    try {
+      if (std::optional<Payload> data = history_.anchor(*manifest)) {
+        leg = Leg::of_anchor(*manifest, std::move(*data));
+      }
+    } catch (const Error& error) {
+      if (!is_unusable(error)) throw;
+      note(error);
+    }
+    anchors_[version] = leg && (!accept_start || accept_start(*leg)) ? leg : std::nullopt;
+  }
+  const std::optional<Leg>& leg = anchors_[version];
+  return leg ? std::optional(leg->data.bytes) : std::nullopt;
+}
+
+std::optional<Route> Router::plan(const Manifest& target, const std::optional<Position>& held) {
+  constexpr uint64_t kReadAhead = 32;
+  Atlas atlas;
+  atlas.anchor_bytes = [&](uint64_t version) { return anchor_bytes(version); };
+  atlas.step = [&](uint64_t version) -> std::optional<Atlas::Step> {
+    if (version != target.version && (target.version - version) % kReadAhead == 1) {
+      // The walk most likely ends at the anchor that the later version knew of.
+      const uint64_t likely_end = history_.manifest(version + 1)->anchor.version;
+      history_.prefetch(std::max(likely_end, version - std::min(version, kReadAhead - 1)), version);
+    }
+    const ManifestPtr manifest = usable_manifest(version);
+    if (!manifest) return std::nullopt;
+    Atlas::Step step{manifest->full(), manifest->may_have_anchor()};
+    if (step.full && accept_start && !bad_versions_.contains(version) &&
+        !accept_start(Leg::of_version(*manifest))) {
+      bad_versions_.insert(version);
+    }
+    if (!bad_versions_.contains(version)) step.bytes = manifest->data.bytes;
+    return step;
+  };
+
+  std::optional<HeldRoute> open;
+  if (held && held->version >= target.last_full && held->version <= target.version &&
+      held->patch_bytes <= target.patch_bytes &&
+      bad_versions_.upper_bound(held->version) == bad_versions_.upper_bound(target.version)) {
+    open = HeldRoute{held->version, target.patch_bytes - held->patch_bytes};
+  }
+  return plan_route(target.version, open, target.anchor.bytes, atlas);
+}
+
+std::optional<std::vector<Leg>> Router::legs(const Route& route,
+                                             const std::optional<Position>& held) {
+  std::vector<Leg> found;
+  Position last =
+      route.start == Route::Start::kHeld ? *held : Position::of(*history_.manifest(route.from));
+  if (route.start == Route::Start::kAnchor) found.push_back(*anchors_.at(route.from));
+  if (route.start == Route::Start::kFullVersion) {
+    found.push_back(Leg::of_version(*history_.manifest(route.from)));
+  }
+  history_.prefetch(route.from + 1, route.to);
+  for (uint64_t version = route.from + 1; version <= route.to; ++version) {
+    const ManifestPtr manifest = usable_manifest(version);
+    if (!manifest) return std::nullopt;
+    found.push_back(Leg::of_version(*manifest));
+    if (manifest->stream != last.stream || manifest->previous != last.manifest ||
+        manifest->base != last.state) {
+      avoid(found.back(),
+            Error(Code::kCorrupt,
+                  fmt::format("version {} does not follow from version {}", version, version - 1)));
+      return std::nullopt;
+    }
+    last = Position::of(*manifest);
+  }
+  return found;
+}
+
+std::optional<std::vector<Leg>> Router::legs_from_scratch(const Manifest& target) {
+  while (const std::optional<Route> route = plan(target)) {
+    if (std::optional<std::vector<Leg>> found = legs(*route)) return found;
+  }
+  return std::nullopt;
+}
+
+void Router::fail_no_route(const Manifest& target) {
+  const std::optional<uint64_t> floor =
+      read_number(history_.store(), keys::kFloor, history_.cancel());
+  const Code cause = first_fault_ ? first_fault_->code() : Code::kNotFound;
+  if (floor > target.version && cause == Code::kNotFound) {
+    fail(
+        Code::kNotFound,
+        "version {} has been removed by garbage collection, which keeps those from {} on, and pins",
+        target.version, *floor);
+  }
+  fail(cause == Code::kNotFound ? Code::kCorrupt : cause, "version {} cannot be rebuilt: {}",
+       target.version, first_fault_ ? first_fault_->what() : "no full copy leads to it");
+}
+
+}  // namespace pulse

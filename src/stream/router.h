@@ -1,0 +1,45 @@
+#pragma once
+
+#include <set>
+
+#include "stream/download.h"
+#include "stream/history.h"
+#include "stream/route.h"
+
+namespace pulse {
+
+// Finds routes in a real stream, around whatever has been found unusable.
+class Router {
+ public:
+  explicit Router(History& history) : history_(history) {}
+
+  // Lets the caller turn down an anchor or a full version that the records offer.
+  std::function<bool(const Leg&)> accept_start;
+
+  // `held` is a version of the target's stream that the reader has.
+  std::optional<Route> plan(const Manifest& target, const std::optional<Position>& held = {});
+  // The route's legs, once its manifests are found to be one history. Empty if they are not, and
+  // then the next plan differs.
+  std::optional<std::vector<Leg>> legs(const Route& route,
+                                       const std::optional<Position>& held = {});
+  // Plans until the legs hold together.
+  std::optional<std::vector<Leg>> legs_from_scratch(const Manifest& target);
+
+  void avoid(const Leg& leg, const Error& why);
+  // The first thing that was found unusable.
+  [[nodiscard]] const std::optional<Error>& first_fault() const { return first_fault_; }
+  // Throws why the target cannot be reached.
+  [[noreturn]] void fail_no_route(const Manifest& target);
+
+ private:
+  ManifestPtr usable_manifest(uint64_t version);
+  std::optional<uint64_t> anchor_bytes(uint64_t version);
+  void note(const Error& fault);
+
+  History& history_;
+  std::set<uint64_t> bad_versions_;  // Their patch or full copy cannot be used.
+  std::map<uint64_t, std::optional<Leg>> anchors_;
+  std::optional<Error> first_fault_;
+};
+
+}  // namespace pulse

@@ -1,0 +1,72 @@
+#include "stream/seal.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/sha256.h"
+
+namespace pulse {
+namespace {
+
+constexpr std::string_view kEnd = "}\n";
+
+std::string field(std::string_view name, ByteView value) {
+  return fmt::format(R"(,"{}":"{}")", name, to_hex(value));
+}
+
+// Takes the field off the end of `text`, if it is there.
+template <typename Value>
+std::optional<Value> take_field(std::string_view& text, std::string_view name) {
+  constexpr size_t kDigits = 2 * sizeof(Value);
+  if (text.size() <= kDigits) return std::nullopt;
+  const std::optional<Bytes> value = from_hex(text.substr(text.size() - kDigits - 1, kDigits));
+  if (!value) return std::nullopt;
+  const std::string whole = field(name, *value);
+  if (!text.ends_with(whole)) return std::nullopt;
+  text.remove_suffix(whole.size());
+  return load<Value>(value->data());
+}
+
+}  // namespace
+
+Bytes seal(std::string object, const std::optional<SigningKey>& key) {
+  object.pop_back();
+  if (key) {
+    object += field("key", key->public_key().bytes);
+    object += field("signature", key->sign(view_of(object)));
+  }
+  object += field("checksum", sha256(view_of(object)));
+  object += kEnd;
+  return bytes_of(object);
+}
+
+std::optional<PublicKey> check_seal(ByteView record) {
+  std::string_view text = text_of(record);
+  if (!text.ends_with(kEnd)) fail(Code::kCorrupt, "it is cut short, or is not a PULSE record");
+  text.remove_suffix(kEnd.size());
+  const std::optional<Hash> checksum = take_field<Hash>(text, "checksum");
+  if (checksum != sha256(view_of(text)))
+    fail(Code::kCorrupt, "it is damaged: its checksum is wrong");
+
+  const std::optional<Signature> signature = take_field<Signature>(text, "signature");
+  if (!signature) return std::nullopt;
+  const ByteView signed_bytes = view_of(text);
+  const auto key = take_field<decltype(PublicKey::bytes)>(text, "key");
+  if (!key || !PublicKey{*key}.verifies(signed_bytes, *signature)) {
+    fail(Code::kUntrusted, "its signature is wrong");
+  }
+  return PublicKey{*key};
+}
+
+void check_signer(const std::optional<PublicKey>& signer, const std::vector<PublicKey>& keys,
+                  std::string_view subject) {
+  if (keys.empty()) return;
+  if (!signer)
+    fail(Code::kUntrusted, "{} is not signed, and only signed ones are trusted", subject);
+  if (std::find(keys.begin(), keys.end(), *signer) == keys.end()) {
+    fail(Code::kUntrusted, "{} is signed by the key {}, which is not trusted", subject,
+         signer->hex());
+  }
+}
+
+}  // namespace pulse

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "base/bytes.h"
+#include "pulse/keys.h"
+
+// A record is one JSON object, whose last fields are a signature, if any, and a checksum. Both
+// cover the exact bytes before them, so nothing is ever put in a canonical form.
+namespace pulse {
+
+constexpr uint64_t kMaxRecordBytes = 256 * kKiB;
+
+// `object` is a JSON object with at least one field.
+Bytes seal(std::string object, const std::optional<SigningKey>& key);
+
+// Returns the signer, if any. Throws kCorrupt for a wrong checksum, and kUntrusted for a wrong
+// signature.
+std::optional<PublicKey> check_seal(ByteView record);
+
+// Throws kUntrusted unless `keys` is empty or holds the signer.
+void check_signer(const std::optional<PublicKey>& signer, const std::vector<PublicKey>& keys,
+                  std::string_view subject);
+
+}  // namespace pulse

@@ -1,0 +1,53 @@
+#include "stream/spool.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "base/fail.h"
+
+namespace pulse {
+
+fs::path spool_folder(const fs::path& chosen, const fs::path& fallback) {
+  if (!chosen.empty()) return fs::absolute(chosen);
+  if (!fallback.empty()) return fs::absolute(fallback);
+  const char* temporary = std::getenv("TMPDIR");
+  if (temporary != nullptr && *temporary != '\0') return fs::absolute(temporary);
+  return ::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
+}
+
+Spool::Item Spool::put(Bytes bytes) {
+  const uint64_t size = bytes.size();
+  std::unique_lock lock(mutex_);
+  if (in_memory_ + size <= budget_) {
+    in_memory_ += size;
+    lock.unlock();
+    const auto release = [this, size](const Bytes* held) {
+      delete held;
+      const std::lock_guard guard(mutex_);
+      in_memory_ -= size;
+    };
+    return {{new Bytes(std::move(bytes)), release}, 0, size};
+  }
+  return with_context("cannot spool to " + quote(folder_.string()), [&] {
+    if (!file_) {
+      make_folders(folder_);
+      file_ = File::anonymous(folder_);
+    }
+    const uint64_t offset = std::exchange(file_bytes_, file_bytes_ + size);
+    lock.unlock();
+    file_->write(offset, bytes);
+    return Item{nullptr, offset, size};
+  });
+}
+
+Bytes Spool::read(const Item& item, uint64_t offset, uint64_t size) const {
+  if (item.memory) return bytes_of(ByteView(*item.memory).subspan(offset, size));
+  return file_->read(item.offset + offset, size);
+}
+
+std::shared_ptr<const Bytes> Spool::whole(const Item& item) const {
+  return item.memory ? item.memory : std::make_shared<const Bytes>(read(item, 0, item.bytes));
+}
+
+}  // namespace pulse

@@ -1,0 +1,199 @@
+// Writing an update into a model in memory.
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/parallel.h"
+#include "codec/crc64.h"
+#include "stream/update.h"
+
+namespace pulse {
+namespace {
+
+using Change = Update::Change;
+using Source = Update::Impl::Source;
+
+struct Writes {
+  std::vector<Destination> first;   // One place for each tensor.
+  std::vector<Destination> copies;  // Further places, for aliases that the target does not tie.
+};
+
+Writes plan_writes(const Update& update, const Layout& layout,
+                   std::span<const MutableTensorView> target, bool partial) {
+  std::vector<const TensorInfo*> infos;
+  for (const MutableTensorView& view : target) {
+    check_tensor_size(view.info, view.data.size());
+    infos.push_back(&view.info);
+  }
+  const std::vector<size_t> tensors = match_target(layout, infos, partial);
+  std::vector<Destination> all;
+  std::map<size_t, const uint8_t*> own_address;
+  for (size_t i = 0; i < target.size(); ++i) {
+    all.push_back({tensors[i], target[i].data});
+    if (!own_address.contains(tensors[i]) || !layout.aliases().contains(infos[i]->name)) {
+      own_address[tensors[i]] = target[i].data.data();
+    }
+  }
+  Writes writes;
+  for (const Destination& destination :
+       without_ties(std::move(all), layout,
+                    [&](size_t one, size_t other) { return update.same_bytes(one, other); })) {
+    const bool is_own = own_address[destination.tensor] == destination.data.data();
+    (is_own ? writes.first : writes.copies).push_back(destination);
+  }
+  return writes;
+}
+
+// Looks at a few places, to catch an engine that has reloaded or lost a tensor.
+bool samples_agree(const Weights& mirror, const Destination& destination) {
+  constexpr uint64_t kSampleBytes = 64;
+  constexpr uint64_t kLeastSamples = 4;
+  const MutableByteView data = destination.data;
+  const uint64_t stride =
+      std::clamp<uint64_t>(data.size() / kLeastSamples, kSampleBytes, kWindowBytes);
+  for (uint64_t at = 0; at < data.size(); at += stride) {
+    const MutableByteView sample = data.subspan(at, std::min(kSampleBytes, data.size() - at));
+    if (std::memcmp(mirror.read(destination.tensor, at, sample).data(), sample.data(),
+                    sample.size()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+class Writer {
+ public:
+  Writer(const Update& update, Update::Impl& impl, const Writes& writes)
+      : update_(update), impl_(impl), source_(*impl.source), writes_(writes) {}
+
+  // Throws if a write would build on bytes that are not known to be the old weights.
+  void check() const {
+    for (const Destination& destination : writes_.first) {
+      if (!impl_.builds_on_engine(destination.tensor)) continue;
+      const std::string& name = impl_.layout->tensors()[destination.tensor].name;
+      if (impl_.written[destination.tensor] || impl_.committed) {
+        fail(Code::kInvalidArgument,
+             "tensor {} has been written already, and with no mirror an update "
+             "can be applied only once",
+             quote(name));
+      }
+      const uint8_t* expected =
+          source_.target ? source_.target->address(
+                               *source_.download->replay().chain().ancestor(destination.tensor))
+                         : last_write(destination).address;
+      if (expected != nullptr && expected != destination.data.data()) {
+        source_.engine->holds.reset();
+        fail(Code::kWrongBase,
+             "tensor {} is not in the memory that the update builds on; with no mirror, "
+             "stage again to load the target in full",
+             quote(name));
+      }
+    }
+  }
+
+  void write() const {
+    std::vector<uint8_t*> sparse(impl_.layout->tensors().size());
+    std::vector<Destination> patched;
+    std::vector<Destination> whole;
+    for (const Destination& destination : writes_.first) {
+      const Engine::Write last = last_write(destination);
+      const bool in_step = !source_.mirror || (last.address == destination.data.data() &&
+                                               last.manifest == source_.from);
+      const bool is_whole = !in_step || source_.changes[destination.tensor] == Change::kWhole;
+      (is_whole ? whole : patched).push_back(destination);
+      if (!is_whole) sparse[destination.tensor] = destination.data.data();
+      impl_.written[destination.tensor] = true;
+    }
+    if (!patch(sparse, patched)) {
+      if (!source_.mirror) fail_changed();
+      whole = writes_.first;
+    }
+    copy_tensors(source_.weights(), whole, source_.threads);
+    if (source_.target) check_crcs(whole);
+    copy_aliases();
+    for (const Destination& destination : writes_.first) {
+      source_.engine->writes[name_of(destination)] = {destination.data.data(),
+                                                      impl_.position.manifest};
+    }
+  }
+
+ private:
+  [[nodiscard]] const std::string& name_of(const Destination& destination) const {
+    return impl_.layout->tensors()[destination.tensor].name;
+  }
+
+  [[nodiscard]] Engine::Write last_write(const Destination& destination) const {
+    const auto found = source_.engine->writes.find(name_of(destination));
+    return found == source_.engine->writes.end() ? Engine::Write{} : found->second;
+  }
+
+  [[noreturn]] static void fail_changed() {
+    fail(Code::kWrongBase,
+         "the target changed after the update was staged; stage again to load it in full");
+  }
+
+  // Returns false if the target proved not to be as the last update left it.
+  [[nodiscard]] bool patch(std::span<uint8_t* const> sparse,
+                           const std::vector<Destination>& patched) const {
+    if (source_.staged) {
+      if (!source_.staged->scatter(sparse, source_.threads)) return false;
+    } else if (!source_.mirror) {
+      patch_blind(patched);
+    }
+    return !source_.mirror ||
+           std::all_of(patched.begin(), patched.end(), [&](const Destination& destination) {
+             return samples_agree(*source_.mirror, destination);
+           });
+  }
+
+  void patch_blind(const std::vector<Destination>& patched) const {
+    std::vector<Range> ranges;
+    for (const Destination& destination : patched) {
+      const bool changed = update_.change(destination.tensor) == Change::kSparse;
+      ranges.push_back({ranges.size(), 0, changed ? destination.data.size() : 0});
+    }
+    const RunOptions run{source_.threads};
+    std::vector<Replay::Cursor> cursors = source_.download->replay().cursors(run);
+    for_each_window(ranges, kCellBytes, run, "", [&](unsigned worker, const Range& cell) {
+      const Destination& destination = patched[cell.tensor];
+      const codec::Changes changes =
+          cursors[worker].blind_delta({destination.tensor, cell.begin, cell.end});
+      codec::scatter(lane_format(impl_.layout->tensors()[destination.tensor].dtype).bytes,
+                     changes.lanes, changes.values, &destination.data[cell.begin]);
+    });
+  }
+
+  void check_crcs(const std::vector<Destination>& whole) const {
+    parallel_for(whole.size(), thread_count(source_.threads), [&](unsigned, size_t item) {
+      if (codec::crc64(whole[item].data) != source_.crcs[whole[item].tensor]) fail_changed();
+    });
+  }
+
+  void copy_aliases() const {
+    for (const Destination& copy : writes_.copies) {
+      const auto original = std::find_if(
+          writes_.first.begin(), writes_.first.end(),
+          [&](const Destination& first) { return update_.same_bytes(first.tensor, copy.tensor); });
+      std::memcpy(copy.data.data(), original->data.data(), copy.data.size());
+    }
+  }
+
+  const Update& update_;
+  Update::Impl& impl_;
+  const Source& source_;
+  const Writes& writes_;
+};
+
+}  // namespace
+
+void Update::apply_to(std::span<const MutableTensorView> target, bool partial) {
+  const Source& source = impl_->live();
+  const Writes writes = plan_writes(*this, *impl_->layout, target, partial);
+  const Writer writer(*this, *impl_, writes);
+  writer.check();
+  // From the first write to the commit, the engine holds no version.
+  source.engine->holds.reset();
+  writer.write();
+  if (!partial) commit();
+}
+
+}  // namespace pulse

@@ -1,0 +1,177 @@
+#include "stream/watcher.h"
+
+namespace pulse {
+namespace {
+
+// An idle poll asks only for the next manifest. This often it also looks at the reader's own.
+constexpr unsigned kPollsBetweenChecks = 16;
+constexpr Seconds kTimeBetweenChecks{30};
+
+[[noreturn]] void fail_replaced(const History& history, const Position& position,
+                                std::string_view how) {
+  fail(Code::kStreamReplaced,
+       "the stream at {} is no longer the one that had version {} under id {}: {}",
+       history.stream().describe(), position.version, position.stream, how);
+}
+
+void check_same_id(const History& history, const Position& position, const Manifest& manifest) {
+  if (manifest.stream == position.stream) return;
+  fail_replaced(history, position, "it was replaced by a stream with id " + manifest.stream);
+}
+
+}  // namespace
+
+bool confirm_position(History& history, const Position& position) {
+  if (history.stored_hash(position.version) == position.manifest) return true;
+  try {
+    const ManifestPtr found = history.manifest(position.version);
+    if (found->hash == position.manifest) return true;
+    check_same_id(history, position, *found);
+    fail_replaced(history, position, "it was rolled back, and has gone another way");
+  } catch (const Error& error) {
+    if (!is_damage(error)) throw;
+    if (error.code() != Code::kNotFound) return false;
+  }
+  const std::optional<uint64_t> newest = history.newest(
+      history.exists(position.version + 1) ? std::optional(position.version + 1) : std::nullopt);
+  if (!newest) history.fail_no_stream();
+  check_same_id(history, position, *history.manifest(*newest));
+  if (*newest < position.version) {
+    fail_replaced(history, position, fmt::format("it was rolled back to version {}", *newest));
+  }
+  return false;
+}
+
+void Watcher::pursue(const Selector& selector, std::optional<Position>& held, const Cancel& cancel,
+                     const std::function<void(History&, const ManifestPtr&)>& go) {
+  if (selector.version.has_value() + selector.step.has_value() + selector.pin.has_value() > 1) {
+    fail(Code::kInvalidArgument, "choose a version, a step or a pin, not more than one");
+  }
+  constexpr unsigned kMostTargets = 4;
+  std::exception_ptr failure;
+  Hash failed{};
+  for (unsigned targets = 0; targets < kMostTargets;) {
+    cancel.check();
+    History history(stream_, options_.trust, cancel);
+    ManifestPtr target;
+    try {
+      target = look(history, selector, held);
+    } catch (const Error& error) {
+      if (dynamic_cast<const Absent*>(&error) != nullptr && !held) throw;
+      if (dynamic_cast<const Absent*>(&error) == nullptr) last_thorough_.reset();
+      if (error.code() != Code::kStreamReplaced || !options_.accept_new_stream) throw;
+      options_.observer.warn(fmt::format("{}; starting again from it", error.what()));
+      held.reset();
+      continue;
+    }
+    if (failure && target->hash == failed) break;
+    try {
+      return go(history, target);
+    } catch (const Error& error) {
+      // Retention may have taken the route, and a newer version may have one.
+      if (!is_damage(error)) throw;
+      failure = std::current_exception();
+      failed = target->hash;
+      last_thorough_.reset();
+      ++targets;
+    }
+  }
+  std::rethrow_exception(failure);
+}
+
+ManifestPtr Watcher::look(History& history, const Selector& selector,
+                          const std::optional<Position>& held) {
+  const auto now = std::chrono::steady_clock::now();
+  const bool thorough = !last_thorough_ || ++polls_since_thorough_ >= kPollsBetweenChecks ||
+                        now - *last_thorough_ >= kTimeBetweenChecks;
+  const auto confirm = [&] {
+    try {
+      if (held) confirm_position(history, *held);
+    } catch (const Error& error) {
+      if (error.code() != Code::kNotFound) throw;
+      last_thorough_.reset();
+      throw Absent(error.what());
+    }
+  };
+  if (thorough) {
+    confirm();
+    last_thorough_ = now;
+    polls_since_thorough_ = 0;
+    newest_seen_.reset();
+    last_search_.reset();
+  }
+  last_selected_ = select(history, selector, held, thorough);
+  if (held && last_selected_->hash != held->manifest &&
+      last_selected_->previous != held->manifest) {
+    check_same_id(history, *held, *last_selected_);
+    confirm();
+  }
+  newest_seen_ = std::max(newest_seen_.value_or(0), last_selected_->version);
+  return last_selected_;
+}
+
+uint64_t Watcher::find_newest(History& history, const std::optional<Position>& held,
+                              bool thorough) {
+  // Only a held version is ever confirmed, so only then can what was seen be built on.
+  const std::optional<uint64_t> known =
+      held ? std::optional(std::max(held->version, newest_seen_.value_or(0))) : std::nullopt;
+  const std::optional<uint64_t> newest =
+      !known && !thorough && !history.exists(0) ? std::nullopt : history.newest(known, thorough);
+  if (!newest) {
+    throw Absent(fmt::format("there is no stream at {}: nothing has been published there",
+                             stream_.describe()));
+  }
+  newest_seen_ = newest;
+  return *newest;
+}
+
+ManifestPtr Watcher::manifest(History& history, uint64_t version,
+                              const std::optional<Position>& held) {
+  const bool at_hand =
+      held && held->version == version && last_selected_ && last_selected_->hash == held->manifest;
+  return at_hand ? last_selected_ : history.manifest(version);
+}
+
+ManifestPtr Watcher::select(History& history, const Selector& selector,
+                            const std::optional<Position>& held, bool thorough) {
+  if (selector.pin) {
+    const std::optional<VersionRecord> pin = history.pin(*selector.pin);
+    if (!pin)
+      throw Absent(fmt::format("{} has no pin {}", stream_.describe(), quote(*selector.pin)));
+    ManifestPtr found = manifest(history, pin->version, held);
+    if (!pin->is_about(*found)) {
+      fail(Code::kCorrupt, "the pin {} belongs to another stream", quote(*selector.pin));
+    }
+    return found;
+  }
+  if (selector.version &&
+      ((held && held->version == *selector.version) || history.exists(*selector.version))) {
+    return manifest(history, *selector.version, held);
+  }
+  const uint64_t newest = find_newest(history, held, thorough);
+  if (selector.version > newest) {
+    throw Absent(
+        fmt::format("there is no version {}: the newest is {}", *selector.version, newest));
+  }
+  if (!selector.step) return manifest(history, selector.version.value_or(newest), held);
+
+  if (!held || !last_search_ || last_search_->step != *selector.step ||
+      last_search_->newest != newest) {
+    last_search_ = {*selector.step, newest, history.find_step(*selector.step, newest)};
+  }
+  if (!last_search_->found) {
+    throw Absent(fmt::format("none of versions 0 to {} has step {}", newest, *selector.step));
+  }
+  return manifest(history, *last_search_->found, held);
+}
+
+void Watcher::arrived(const VersionInfo& info) {
+  if (options_.trust.keys.empty() && !std::exchange(said_unauthenticated_, true)) {
+    options_.observer.note(
+        "the stream is not authenticated: no key is trusted, so whoever can write to it chooses "
+        "the weights");
+  }
+  density_.see(info, options_.observer);
+}
+
+}  // namespace pulse
