@@ -150,7 +150,7 @@ class Publisher {
   struct Impl;
 
  private:
-  std::unique_ptr<Impl> impl_;
+  std::shared_ptr<Impl> impl_;
 };
 
 // The user's cache folder for publishing to `stream`.

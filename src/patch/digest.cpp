@@ -25,15 +25,23 @@ Extents joined(const std::vector<Extents>& lists) {
   return all;
 }
 
+std::vector<uint64_t> range_crcs(const Extents& extents, size_t tensors) {
+  std::vector<uint64_t> crcs(tensors);
+  for (const Extent& extent : extents) {
+    uint64_t& crc = crcs[extent.range.tensor];
+    crc = crc == 0 ? extent.crc : codec::crc64_combine(crc, extent.crc, extent.range.size());
+  }
+  return crcs;
+}
+
 std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents) {
   std::erase_if(extents, [](const Extent& extent) { return extent.range.size() == 0; });
   std::sort(extents.begin(), extents.end(), [](const Extent& left, const Extent& right) {
     return std::tie(left.range.tensor, left.range.begin) <
            std::tie(right.range.tensor, right.range.begin);
   });
-  std::vector<uint64_t> crcs(layout.tensors().size());
   auto next = extents.begin();
-  for (size_t tensor = 0; tensor < crcs.size(); ++tensor) {
+  for (size_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
     uint64_t covered = 0;
     for (; next != extents.end() && next->range.tensor == tensor; ++next) {
       if (next->range.begin < covered) {
@@ -41,9 +49,6 @@ std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents) {
              quote(layout.tensors()[tensor].name));
       }
       if (next->range.begin > covered) break;
-      crcs[tensor] = covered == 0
-                         ? next->crc
-                         : codec::crc64_combine(crcs[tensor], next->crc, next->range.size());
       covered = next->range.end;
     }
     if (covered != layout.bytes(tensor)) {
@@ -51,7 +56,7 @@ std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents) {
            quote(layout.tensors()[tensor].name));
     }
   }
-  return crcs;
+  return range_crcs(extents, layout.tensors().size());
 }
 
 std::vector<uint64_t> read_crcs(const Weights& weights, const RunOptions& run, Extents known) {

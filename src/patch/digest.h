@@ -22,6 +22,8 @@ using Extents = std::vector<Extent>;
 void add_extent(Extents& extents, const Extent& extent);
 Extents joined(const std::vector<Extents>& lists);
 
+// For each tensor, the CRC of its extents joined in the order given.
+std::vector<uint64_t> range_crcs(const Extents& extents, size_t tensors);
 // Each tensor's CRC. Throws kInvalidArgument unless the extents cover every byte exactly once.
 std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents);
 // The same, reading those tensors that `known` does not touch.

@@ -180,16 +180,21 @@ GroupEntry group_entry(const Layout& layout, Codec codec, std::span<const Range>
   return entry;
 }
 
+ChangeCounts count_changes(const Layout& layout, uint64_t changed) {
+  ChangeCounts counts{layout.tensors().size(), layout.total_bytes(), 0, changed};
+  for (size_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
+    counts.elements += layout.bytes(tensor) / element_bytes(layout.tensors()[tensor].dtype);
+  }
+  return counts;
+}
+
 PatchIndex index_between(const Layout* before, const Layout& after, Codec codec, uint64_t changed) {
   PatchIndex index{codec};
   if (before != nullptr) index.base = State{{}, before->files_digest()};
   index.target.files = after.files_digest();
   index.same_tensors = before != nullptr && before->tensors() == after.tensors();
   index.edits = diff_file_tables(before, after);
-  index.counts = {after.tensors().size(), after.total_bytes(), 0, changed};
-  for (size_t tensor = 0; tensor < after.tensors().size(); ++tensor) {
-    index.counts.elements += after.bytes(tensor) / element_bytes(after.tensors()[tensor].dtype);
-  }
+  index.counts = count_changes(after, changed);
   return index;
 }
 

@@ -65,6 +65,8 @@ class PatchEncoder {
 GroupEntry group_entry(const Layout& layout, Codec codec, std::span<const Range> chunks,
                        uint64_t payload_bytes);
 
+ChangeCounts count_changes(const Layout& layout, uint64_t changed);
+
 // The fields of an index that follow from the two layouts. `before` may be null.
 PatchIndex index_between(const Layout* before, const Layout& after, Codec codec, uint64_t changed);
 

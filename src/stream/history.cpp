@@ -142,6 +142,12 @@ std::optional<Payload> History::anchor(const Manifest& manifest) {
   return record->data;
 }
 
+bool History::has_tombstone(uint64_t version) {
+  const std::optional<VersionRecord> record =
+      read_record(keys::anchor(version), VersionRecord::Kind::kAnchor);
+  return record && !record->data;
+}
+
 std::optional<VersionRecord> History::pin(const std::string& name) {
   std::optional<VersionRecord> record = read_record(keys::pin(name), VersionRecord::Kind::kPin);
   if (!record) return std::nullopt;

@@ -40,6 +40,7 @@ class History {
   // The full copy that the version's anchor record names. Empty if there is no record, or it is a
   // tombstone.
   std::optional<Payload> anchor(const Manifest& manifest);
+  bool has_tombstone(uint64_t version);
   std::optional<VersionRecord> pin(const std::string& name);
 
   [[noreturn]] void fail_no_stream() const;

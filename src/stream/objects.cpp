@@ -41,6 +41,15 @@ std::shared_ptr<const PatchIndex> fetch_index(const StreamAccess& access, const 
   });
 }
 
+void check_patch_objects(const StreamAccess& access, const Manifest& manifest,
+                         const Cancel& cancel) {
+  const auto index = fetch_index(access, manifest.data, manifest.base, manifest.target, cancel);
+  for (const Part& part : index->parts) {
+    fetch_object(access, keys::object(manifest.data.folder, part.name), {part.bytes(), part.hash},
+                 cancel);
+  }
+}
+
 Hash store_object(Store& store, const std::string& key, ByteView body, const Cancel& cancel) {
   // No other writer has this name, so a taken key is an earlier try of this upload.
   static_cast<void>(store.create(key, body, cancel));

@@ -18,6 +18,10 @@ std::shared_ptr<const PatchIndex> fetch_index(const StreamAccess& access, const 
                                               const std::optional<State>& base, const State& target,
                                               const Cancel& cancel);
 
+// Reads a version's objects, only to check their hashes.
+void check_patch_objects(const StreamAccess& access, const Manifest& manifest,
+                         const Cancel& cancel);
+
 // Uploads the index of a folder whose parts are already there.
 Payload store_index(const StreamAccess& access, const std::string& folder, const PatchIndex& index,
                     const Cancel& cancel);

@@ -1,4 +1,4 @@
-#include "stream/update.h"
+#include "stream/read/update.h"
 
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 #include <set>
 
 #include "base/fail.h"
-#include "stream/update.h"
+#include "stream/read/update.h"
 
 namespace pulse {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "stream/mirror_move.h"
-#include "stream/update.h"
+#include "stream/read/update.h"
 #include "stream/watcher.h"
 #include "tensor/checkpoint.h"
 

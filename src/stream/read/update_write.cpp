@@ -4,7 +4,7 @@
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "codec/crc64.h"
-#include "stream/update.h"
+#include "stream/read/update.h"
 
 namespace pulse {
 namespace {
@@ -13,8 +13,10 @@ using Change = Update::Change;
 using Source = Update::Impl::Source;
 
 struct Writes {
-  std::vector<Destination> first;   // One place for each tensor.
-  std::vector<Destination> copies;  // Further places, for aliases that the target does not tie.
+  std::vector<size_t> tensors;     // All that the target has.
+  std::vector<Destination> first;  // One place for each, unless it is tied to another.
+  // Further places, for aliases that the target does not tie, each with its first place.
+  std::vector<std::pair<MutableByteView, const uint8_t*>> copies;
 };
 
 Writes plan_writes(const Update& update, const Layout& layout,
@@ -33,12 +35,21 @@ Writes plan_writes(const Update& update, const Layout& layout,
       own_address[tensors[i]] = target[i].data.data();
     }
   }
-  Writes writes;
-  for (const Destination& destination :
-       without_ties(std::move(all), layout,
-                    [&](size_t one, size_t other) { return update.same_bytes(one, other); })) {
-    const bool is_own = own_address[destination.tensor] == destination.data.data();
-    (is_own ? writes.first : writes.copies).push_back(destination);
+  all = without_ties(std::move(all), layout,
+                     [&](size_t one, size_t other) { return update.same_bytes(one, other); });
+  std::stable_partition(all.begin(), all.end(), [&](const Destination& destination) {
+    return own_address[destination.tensor] == destination.data.data();
+  });
+  Writes writes{tensors};
+  std::map<size_t, const uint8_t*> first_address;
+  for (const Destination& destination : all) {
+    const auto [first, is_first] =
+        first_address.emplace(destination.tensor, destination.data.data());
+    if (is_first) {
+      writes.first.push_back(destination);
+    } else {
+      writes.copies.emplace_back(destination.data, first->second);
+    }
   }
   return writes;
 }
@@ -101,15 +112,15 @@ class Writer {
       const bool is_whole = !in_step || source_.changes[destination.tensor] == Change::kWhole;
       (is_whole ? whole : patched).push_back(destination);
       if (!is_whole) sparse[destination.tensor] = destination.data.data();
-      impl_.written[destination.tensor] = true;
     }
+    for (const size_t tensor : writes_.tensors) impl_.written[tensor] = true;
     if (!patch(sparse, patched)) {
       if (!source_.mirror) fail_changed();
       whole = writes_.first;
     }
     copy_tensors(source_.weights(), whole, source_.threads);
     if (source_.target) check_crcs(whole);
-    copy_aliases();
+    for (const auto& [copy, first] : writes_.copies) std::memcpy(copy.data(), first, copy.size());
     for (const Destination& destination : writes_.first) {
       source_.engine->writes[name_of(destination)] = {destination.data.data(),
                                                       impl_.position.manifest};
@@ -166,15 +177,6 @@ class Writer {
     parallel_for(whole.size(), thread_count(source_.threads), [&](unsigned, size_t item) {
       if (codec::crc64(whole[item].data) != source_.crcs[whole[item].tensor]) fail_changed();
     });
-  }
-
-  void copy_aliases() const {
-    for (const Destination& copy : writes_.copies) {
-      const auto original = std::find_if(
-          writes_.first.begin(), writes_.first.end(),
-          [&](const Destination& first) { return update_.same_bytes(first.tensor, copy.tensor); });
-      std::memcpy(copy.data.data(), original->data.data(), copy.data.size());
-    }
   }
 
   const Update& update_;

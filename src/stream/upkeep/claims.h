@@ -1,0 +1,29 @@
+#pragma once
+
+#include <set>
+
+#include "stream/download.h"
+#include "stream/history.h"
+
+// What pins ask to keep, and what garbage collectors have said that they will delete.
+namespace pulse {
+
+// Every pin of this stream, by name. One that cannot be read throws, since it may guard anything.
+std::map<std::string, VersionRecord> read_pins(History& history, const std::string& stream_id);
+// For reports: the names that pin each version. Empty where the store cannot list.
+std::map<uint64_t, std::vector<std::string>> pin_names(
+    History& history, const std::string& stream_id,
+    const std::function<void(const Error&)>& on_unreadable);
+
+struct Announced {
+  std::map<std::string, Announcement> by_key;
+  std::set<uint64_t> patches;  // Full versions too.
+  std::set<uint64_t> anchors;
+
+  static Announced read(History& history);
+  [[nodiscard]] bool covers(const Leg& leg) const {
+    return (leg.is_anchor ? anchors : patches).contains(leg.version);
+  }
+};
+
+}  // namespace pulse

@@ -1,0 +1,254 @@
+#include <algorithm>
+
+#include "base/parallel.h"
+#include "stream/upkeep/retention.h"
+#include "stream/watcher.h"
+
+namespace pulse {
+namespace {
+
+Retention policy_of(const Manifest& head, const GcOptions& options) {
+  if (options.keep_versions == 0 || (options.keep_versions && options.keep_all_versions)) {
+    fail(Code::kInvalidArgument, "keep all versions, or a number of them that is at least 1");
+  }
+  Retention policy = head.retention;
+  if (options.keep_versions || options.keep_all_versions) policy.versions = options.keep_versions;
+  policy.anchors = options.keep_anchors.value_or(policy.anchors);
+  return policy;
+}
+
+// One look at the stream, and the deletions that follow from it.
+class Collection {
+ public:
+  Collection(const Stream& stream, const GcOptions& options, const RunOptions& run)
+      : history_(stream, {}, run.cancel), options_(options), run_(run), head_(history_.head()) {
+    report_.head = head_->version;
+    report_.policy = policy_of(*head_, options);
+    // In this order: an announcement that is missed here is made by a collector that sees these
+    // pins.
+    pins_ = read_pins(history_, head_->stream);
+    announced_ = Announced::read(history_);
+    inventory_ = Inventory::take(history_, head_->version);
+    choose_kept();
+    choose_patches();
+    choose_anchors();
+  }
+
+  [[nodiscard]] const GcReport& report() const { return report_; }
+
+  // Returns false, having deleted nothing, if a pin has come since the plan was made.
+  bool carry_out() {
+    Store& store = history_.store();
+    History fresh(history_.stream(), {}, run_.cancel);
+    confirm_position(fresh, Position::of(*head_));
+    const std::string own = fmt::format("{}{}.json", keys::kAnnouncements, random_hex(8));
+    const bool announces = !report_.patches.empty() || !report_.anchors.empty();
+    if (announces) {
+      static_cast<void>(
+          store.create(own, Announcement{report_.patches, report_.anchors}.encode(), run_.cancel));
+      for (const auto& [name, pin] : read_pins(history_, head_->stream)) {
+        if (pins_.contains(name) && pins_.at(name).version == pin.version) continue;
+        store.remove(own, run_.cancel);
+        return false;
+      }
+    }
+    raise_floor();
+    // Records go first, so that none is left naming an anchor that is partly gone.
+    remove_all(records_);
+    remove_all(objects_);
+    raise_floor();
+    if (announces) store.remove(own, run_.cancel);
+    remove_spent_announcements();
+    return true;
+  }
+
+ private:
+  void choose_kept() {
+    const Kept::Reliable reliable = [this](const Leg& leg) { return is_reliable(leg); };
+    const uint64_t head = head_->version;
+    const uint64_t window = std::min(report_.policy.versions.value_or(UINT64_MAX), head + 1);
+    floor_ = kept_.add(history_, head + 1 - window, head, reliable);
+    for (const auto& [name, pin] : pins_) {
+      if (pin.version < floor_) kept_.add(history_, pin.version, pin.version, reliable);
+    }
+    uint64_t anchors = 0;
+    for (auto version = inventory_.records.rbegin(); version != inventory_.records.rend();
+         ++version) {
+      if (anchors == report_.policy.anchors || floor_ == 0) break;
+      if (!recorded_copy(*version) || announced_.anchors.contains(*version)) continue;
+      if (history_.manifest(*version)->full() && announced_.patches.contains(*version)) continue;
+      ++anchors;
+      if (*version < floor_) kept_.add(history_, *version, *version, reliable);
+    }
+  }
+
+  // The full copy that a listed record names, if it is all there.
+  std::optional<Payload> recorded_copy(uint64_t version) {
+    try {
+      std::optional<Payload> data = history_.anchor(*history_.manifest(version));
+      return data && inventory_.has_whole(*data, version) ? data : std::nullopt;
+    } catch (const Error& error) {
+      if (!is_unusable(error)) throw;
+      return std::nullopt;
+    }
+  }
+
+  bool is_reliable(const Leg& leg) {
+    if (announced_.covers(leg) || (leg.is_anchor && !inventory_.records.contains(leg.version)))
+      return false;
+    const auto [verdict, is_new] = verdicts_.try_emplace(leg.version);
+    if (!is_new) return verdict->second;
+    // Once the patch that leads to an anchor is gone, the anchor has been verified.
+    const bool replaces_route = leg.is_anchor && inventory_.patches.contains(leg.version);
+    verdict->second = inventory_.has_whole(leg.data, leg.version) &&
+                      (!replaces_route || options_.dry_run || decodes(leg));
+    if (!verdict->second &&
+        (replaces_route || (!leg.is_anchor && leg.version == head_->last_full))) {
+      report_.damaged_anchors.push_back(leg.version);
+    }
+    return verdict->second;
+  }
+
+  bool decodes(const Leg& leg) {
+    try {
+      const Download download(history_.stream(), {leg}, nullptr, nullptr,
+                              {spool_folder({}), {}, false, run_.observer}, run_.cancel);
+      check_result(download.replay(), replay_all(download.replay(), run_, nullptr).crcs,
+                   leg.target.weights, {}, run_);
+      return true;
+    } catch (const Error& error) {
+      if (!is_damage(error)) throw;
+      run_.observer.warn(
+          fmt::format("the anchor of version {} is damaged, so the route to it is kept: {}",
+                      leg.version, error.what()));
+      return false;
+    }
+  }
+
+  void drop(const Inventory::Folder& folder) {
+    objects_.insert(objects_.end(), folder.keys.begin(), folder.keys.end());
+    report_.objects += folder.keys.size();
+    report_.bytes += folder.bytes;
+  }
+
+  void choose_patches() {
+    for (const auto& [version, folders] : inventory_.patches) {
+      if (!kept_.keeps_patch(version)) {
+        report_.patches.push_back(version);
+        for (const Inventory::Folder& folder : folders) drop(folder);
+      } else if (folders.size() > 1) {
+        drop_losers(version, folders);
+      }
+    }
+  }
+
+  void drop_losers(uint64_t version, const std::vector<Inventory::Folder>& folders) {
+    try {
+      const std::string winner = history_.manifest(version)->data.folder;
+      for (const Inventory::Folder& folder : folders) {
+        if (folder.name != winner) drop(folder);
+      }
+    } catch (const Error& error) {
+      if (!is_unusable(error)) throw;
+    }
+  }
+
+  // Whether the version's anchor can never be recorded, now that this has tried to see to it.
+  bool is_buried(uint64_t version) {
+    try {
+      const ManifestPtr manifest = history_.manifest(version);
+      if (!inventory_.records.contains(version)) {
+        // The newest may still be uploading, however long that takes.
+        if (inventory_.records.upper_bound(version) == inventory_.records.end()) return false;
+        const Bytes tombstone =
+            VersionRecord::about(*manifest, VersionRecord::Kind::kAnchor).encode({});
+        if (options_.dry_run ||
+            history_.store().create(keys::anchor(version), tombstone, run_.cancel))
+          return true;
+      }
+      return history_.has_tombstone(version);
+    } catch (const Error& error) {
+      if (!is_unusable(error)) throw;
+      return false;
+    }
+  }
+
+  void choose_anchors() {
+    std::set<uint64_t> versions = inventory_.records;
+    for (const auto& entry : inventory_.anchors) versions.insert(entry.first);
+    for (const uint64_t version : versions) {
+      const bool recorded = inventory_.records.contains(version);
+      const auto folders = inventory_.anchors.find(version);
+      const bool has_data = folders != inventory_.anchors.end();
+      const bool kept = kept_.keeps_anchor(version);
+      if (kept && !has_data) continue;
+      const bool buried = is_buried(version);
+      if (!buried && (kept || !recorded)) continue;
+      if (!buried) {
+        records_.push_back(keys::anchor(version));
+        report_.anchors.push_back(version);
+      }
+      if (!has_data) continue;
+      for (const Inventory::Folder& folder : folders->second) drop(folder);
+    }
+  }
+
+  void raise_floor() {
+    if (floor_ > read_number(history_.store(), keys::kFloor, run_.cancel).value_or(0)) {
+      history_.store().put(keys::kFloor, number_bytes(floor_), false, run_.cancel);
+    }
+  }
+
+  void remove_all(const std::vector<std::string>& objects) {
+    const StreamAccess& access = history_.stream().access();
+    parallel_for(objects.size(), access.workers(access.transfers),
+                 [&](unsigned, size_t item) { access.store->remove(objects[item], run_.cancel); });
+  }
+
+  // Another collector's announcement can go once all that it names has.
+  void remove_spent_announcements() {
+    for (const auto& [key, announcement] : announced_.by_key) {
+      const auto patch_stays = [&](uint64_t version) {
+        return version > head_->version ||
+               (inventory_.patches.contains(version) && kept_.keeps_patch(version));
+      };
+      const auto anchor_stays = [&](uint64_t version) {
+        return version > head_->version ||
+               (inventory_.anchors.contains(version) && inventory_.records.contains(version) &&
+                kept_.keeps_anchor(version));
+      };
+      if (std::none_of(announcement.patches.begin(), announcement.patches.end(), patch_stays) &&
+          std::none_of(announcement.anchors.begin(), announcement.anchors.end(), anchor_stays)) {
+        history_.store().remove(key, run_.cancel);
+      }
+    }
+  }
+
+  History history_;
+  const GcOptions& options_;
+  const RunOptions& run_;
+  ManifestPtr head_;
+  std::map<std::string, VersionRecord> pins_;
+  Announced announced_;
+  Inventory inventory_;
+  std::map<uint64_t, bool> verdicts_;
+  Kept kept_;
+  uint64_t floor_ = 0;
+  std::vector<std::string> records_;
+  std::vector<std::string> objects_;
+  GcReport report_;
+};
+
+}  // namespace
+
+GcReport collect_garbage(const Stream& stream, const GcOptions& options, const RunOptions& run) {
+  constexpr unsigned kMostPlans = 8;
+  require_writable(*stream.access().store, "collect garbage in");
+  for (unsigned plans = 0; plans < kMostPlans; ++plans) {
+    Collection collection(stream, options, run);
+    if (options.dry_run || collection.carry_out()) return collection.report();
+  }
+  fail(Code::kUnavailable, "pins kept being added, so nothing was deleted; try again");
+}
+
+}  // namespace pulse

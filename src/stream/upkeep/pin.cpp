@@ -1,0 +1,77 @@
+#include "base/parallel.h"
+#include "stream/router.h"
+#include "stream/upkeep/claims.h"
+
+namespace pulse {
+namespace {
+
+// The pin is already written, so a collector that announces after this read will see it.
+void check_route_survives(History& history, const Manifest& manifest) {
+  const Announced announced = Announced::read(history);
+  const StreamAccess& access = history.stream().access();
+  Router router(history);
+  while (const std::optional<std::vector<Leg>> legs = router.legs_from_scratch(manifest)) {
+    std::vector<uint8_t> sound(legs->size());
+    parallel_for(legs->size(), access.workers(access.transfers), [&](unsigned, size_t item) {
+      const Leg& leg = (*legs)[item];
+      sound[item] =
+          !announced.covers(leg) && is_listed_whole(history.store(), leg.data, history.cancel());
+    });
+    const auto lost = std::find(sound.rbegin(), sound.rend(), 0);
+    if (lost == sound.rend()) return;
+    const Leg& leg = (*legs)[sound.rend() - lost - 1];
+    router.avoid(leg, Error(Code::kNotFound,
+                            fmt::format("the {} of version {} is gone, or about to be collected",
+                                        leg.base ? "patch" : "full copy", leg.version)));
+  }
+  fail(Code::kNotFound, "version {} can no longer be restored, so it was not pinned: {}",
+       manifest.version,
+       router.first_fault() ? router.first_fault()->what() : "no full copy leads to it");
+}
+
+}  // namespace
+
+void pin(const Stream& stream, uint64_t version, const std::string& name,
+         const std::optional<SigningKey>& key, const Cancel& cancel) {
+  const std::string place = keys::pin(name);
+  History history(stream, {}, cancel);
+  Store& store = history.store();
+  require_writable(store, "pin in");
+  if (!history.exists(version)) {
+    const uint64_t newest = history.head()->version;
+    if (version > newest)
+      fail(Code::kNotFound, "there is no version {}: the newest is {}", version, newest);
+  }
+  const ManifestPtr manifest = history.manifest(version);
+  VersionRecord record = VersionRecord::about(*manifest, VersionRecord::Kind::kPin);
+  record.name = name;
+  const Bytes body = record.encode(key);
+  if (!store.create(place, body, cancel)) {
+    const std::optional<VersionRecord> standing = history.pin(name);
+    if (!standing) fail(Code::kUnavailable, "the pin {} changed meanwhile; try again", quote(name));
+    if (!standing->is_about(*manifest)) {
+      fail(Code::kInvalidArgument, "the pin {} already names version {}{}; unpin it first",
+           quote(name), standing->version,
+           standing->stream == manifest->stream ? "" : " of an earlier stream");
+    }
+    if (key && standing->signer != key->public_key()) store.put(place, body, false, cancel);
+  }
+  try {
+    check_route_survives(history, *manifest);
+  } catch (const Error& error) {
+    // After any other failure the pin stays: it can only keep more, and a second try checks it.
+    if (error.code() == Code::kNotFound) store.remove(place, cancel);
+    throw;
+  }
+}
+
+void unpin(const Stream& stream, const std::string& name, const Cancel& cancel) {
+  const std::string place = keys::pin(name);
+  Store& store = *stream.access().store;
+  require_writable(store, "unpin in");
+  if (!store.size(place, cancel))
+    fail(Code::kNotFound, "{} has no pin {}", stream.describe(), quote(name));
+  store.remove(place, cancel);
+}
+
+}  // namespace pulse

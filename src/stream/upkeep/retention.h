@@ -1,0 +1,31 @@
+#pragma once
+
+#include "stream/upkeep/claims.h"
+#include "stream/upkeep/inventory.h"
+
+namespace pulse {
+
+// What must stay for a policy's versions to be restorable.
+class Kept {
+ public:
+  // Whether a route may start at this full copy, which the records offer.
+  using Reliable = std::function<bool(const Leg&)>;
+
+  // Keeps what restores the versions from `first` to `last`: the nearest reliable full copy, the
+  // patches after it, and every anchor among them. With no such copy, keeps all up to `last`.
+  // Returns where that begins.
+  uint64_t add(History& history, uint64_t first, uint64_t last, const Reliable& reliable);
+
+  [[nodiscard]] bool keeps_patch(uint64_t version) const;
+  [[nodiscard]] bool keeps_anchor(uint64_t version) const;
+
+ private:
+  struct Stretch {
+    uint64_t first;
+    uint64_t last;
+    bool with_first_patch;  // It starts at a full version, or at no reliable copy.
+  };
+  std::vector<Stretch> stretches_;
+};
+
+}  // namespace pulse
