@@ -41,12 +41,10 @@ Plan Publisher::Impl::agree_on_plan(const VersionOptions& version,
       ranks.agree(Ranks::Channel::kForeground, report, [&](const std::vector<Bytes>& messages) {
         return decide_plan(version, messages, cancel).encode();
       }));
-  if (!ranks.leads() && (plan.action == Action::kReport || outbox.has_failure())) {
-    // Whether and when a failure is thrown is the leader's to say.
-    static_cast<void>(outbox.drain(cancel));
-  }
+  // Whether and when a failure is thrown is the leader's to say.
+  if (plan.drained) static_cast<void>(outbox.drain({}));
   outbox.waiting();
-  if (plan.action == Action::kReport) throw Error(*plan.failure);
+  if (plan.failure) throw Error(*plan.failure);
   if (plan.action == Action::kRestore)
     plan.action = restore(plan, shards, cancel) ? Action::kPatch : Action::kFull;
   if (plan.action == Action::kFull) plan.anchor = false;
@@ -70,14 +68,14 @@ Plan Publisher::Impl::decide_plan(const VersionOptions& version, const std::vect
     if (options.skip_when_behind) return {Action::kSkip};
     outbox.wait_for_oldest(cancel);
   }
-  if (outbox.has_failure()) {
-    if (const std::exception_ptr failure = outbox.drain(cancel))
-      return {Action::kReport, as_error(failure)};
+  const bool drained = outbox.has_failure();
+  if (const std::exception_ptr failure = drained ? outbox.drain(cancel) : nullptr) {
+    return {Action::kSkip, drained, as_error(failure)};
   }
   if (outbox.waiting() == 0) find_tip(cancel);
 
   constexpr size_t kStreamIdBytes = 16;
-  Plan plan{Action::kFull};
+  Plan plan{Action::kFull, drained};
   plan.writer = ledger->writer();
   plan.stream = tip ? tip->stream : random_hex(kStreamIdBytes);
   plan.version = tip ? tip->version + 1 : 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/file.h"
 #include "pulse/publisher.h"
 #include "stream/history.h"
 

@@ -7,8 +7,12 @@ namespace pulse {
 Bytes Plan::encode() const {
   ByteWriter out;
   out.fixed(action);
-  out.fixed(failure ? failure->code() : Code{});
-  out.text(failure ? failure->what() : "");
+  out.varint(drained ? 1 : 0);
+  out.varint(failure ? 1 : 0);
+  if (failure) {
+    out.fixed(failure->code());
+    out.text(failure->what());
+  }
   out.varint(anchor ? 1 : 0);
   for (const std::string& text : {stream, writer, folder}) out.text(text);
   out.varint(version);
@@ -19,11 +23,13 @@ Bytes Plan::encode() const {
 
 Plan Plan::decode(ByteView bytes) {
   ByteReader in(bytes, "the leading rank's plan");
-  Plan plan{in.fixed<Action>(), Error{in.fixed<Code>(), in.text()},
-            in.varint() != 0,   in.text(),
-            in.text(),          in.text(),
-            in.varint(),        in.varint(),
-            in.fixed<State>()};
+  Plan plan{in.fixed<Action>(), in.varint() != 0};
+  if (in.varint() != 0) plan.failure = Error{in.fixed<Code>(), in.text()};
+  plan.anchor = in.varint() != 0;
+  for (std::string* text : {&plan.stream, &plan.writer, &plan.folder}) *text = in.text();
+  plan.version = in.varint();
+  plan.step = in.varint();
+  plan.base = in.fixed<State>();
   in.expect_end();
   return plan;
 }

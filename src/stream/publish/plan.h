@@ -11,11 +11,11 @@ struct Plan {
     kPatch,
     kFull,
     kRestore,  // Rebuild the mirrors at the version before; then a patch, or failing that full.
-    kReport,   // Throw `failure`, which ended the versions that were waiting.
   };
 
   Action action = Action::kSkip;
-  std::optional<Error> failure;
+  bool drained = false;          // The versions that were waiting have failed, and are forgotten.
+  std::optional<Error> failure;  // Why, unless a call has thrown it already. Nothing is sent.
   bool anchor = false;
   std::string stream;
   std::string writer;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pulse/publisher.h"
 #include "stream/journey.h"
 #include "stream/mirror.h"
 

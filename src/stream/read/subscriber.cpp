@@ -231,7 +231,7 @@ std::optional<Update> Subscriber::stage(const Selector& selector, std::optional<
     }
     if (staged) return Update(self.last);
     const Seconds left =
-        timeout ? *timeout - (std::chrono::steady_clock::now() - began) : Seconds::max();
+        timeout.value_or(Seconds::max()) - Seconds(std::chrono::steady_clock::now() - began);
     if (!(left.count() > 0)) return std::nullopt;
     cancel.sleep(std::min(left, self.options.poll));
   }
