@@ -6,5 +6,3 @@ set_target_properties(pulse_cli PROPERTIES OUTPUT_NAME pulse)
 target_include_directories(pulse_cli PRIVATE .)
 target_link_libraries(pulse_cli PRIVATE
   pulse::pulse CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-# Until the library defines all that its headers declare.
-target_link_options(pulse_cli PRIVATE -fuse-ld=lld LINKER:--unresolved-symbols=ignore-all)
