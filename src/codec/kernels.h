@@ -14,7 +14,7 @@ constexpr size_t kBlockWords = 32;
 constexpr size_t kBlockLanes = kBlockWords * kWordLanes;
 constexpr size_t kMaxBlocks = kChunkBytes / kBlockLanes;
 
-// A number for each lane of a chunk, and room for a kernel to write a little past the last.
+// A number for each lane of a chunk, and room for a kernel to read a little past the last.
 using LaneArray = std::array<uint32_t, kChunkBytes + kWordLanes>;
 using ClassCounts = std::array<uint32_t, kClasses>;
 
@@ -25,7 +25,7 @@ struct ChangeList {
   LaneArray values;  // The new bits.
   LaneArray flips;   // The old bits XOR the new.
   // Only a scan by class fills the rest.
-  LaneArray gaps;  // The unchanged members since the class's last change, and the class above it.
+  LaneArray gaps;  // Unchanged members since the class's last change; the class at kClassShift.
   ClassCounts changes;
   ClassCounts members_left;  // After the class's last change.
 
