@@ -1,11 +1,11 @@
 """Writes updates into a live model, and tracks what that model holds.
 
 C++ writes a model that is contiguous in host memory. Any other, as on a GPU, is written here
-through a bounded buffer.
+through a bounded buffer. So is that of a subscriber with no base, which C++ would patch unchecked.
 """
 
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -16,10 +16,12 @@ from pulse_rl._arrays.array import Array, Memory
 from pulse_rl._arrays.staging import Staging
 from pulse_rl._model.source import target_layouts
 from pulse_rl._target import Slot, lacking, match, target_array
-from pulse_rl.errors import InvalidArgumentError, WrongBaseError
+from pulse_rl.errors import InvalidArgumentError, UnsupportedError, WrongBaseError
 from pulse_rl.records import TensorInfo, Weights
 
 Base: TypeAlias = Literal["mirror", "target", "none"]
+# Stages on these tensors: each in place, or with a function that reads it.
+StageOn: TypeAlias = Callable[[list[tuple[TensorInfo, Memory | None, object]]], _core.Update | None]
 
 _logger = logging.getLogger("pulse_rl")
 BUFFER_BYTES = 32 << 20
@@ -40,23 +42,33 @@ class Writer:
             target = list(target)
         self._target = target
         self._staging = Staging(BUFFER_BYTES)
-        self._layout = 0  # Which of the target's layouts the stream is in.
-        self._base_arrays: list[Array] = []
-        # Of what sparse changes build on, by name, where C++ cannot check that.
+        self._layout = 0  # Which of the target's layouts the stream was last found to be in.
+        # Of what changes build on, by name, where C++ cannot check that.
         self._fingerprints: dict[str, int] = {}
-        self.base_tensors()  # Refuses a target that cannot serve.
+        if target is not None:
+            target_layouts(target)[0]()  # Refuses what is not weights.
 
-    def base_tensors(self) -> list[tuple[TensorInfo, Memory | None, object]]:
-        if self._target is None:
-            return []
-        weights = target_layouts(self._target)[self._layout]()
-        self._base_arrays = [target_array(weight) for weight in weights.values()]
-        return [(array.info, array.memory(), partial(_read, array)) for array in self._base_arrays]
+    def stage(self, subscriber: _core.Subscriber, stage_on: StageOn) -> _core.Update | None:
+        try:
+            return stage_on([]) if self._target is None else self._stage_on_target(stage_on)
+        finally:
+            self.version = subscriber.version()
 
-    def note_staged(self) -> None:
-        arrays, self._base_arrays = self._base_arrays, []
-        if any(array.memory() is None for array in arrays):
-            self._fingerprints = {array.info.name: array.fingerprint() for array in arrays}
+    def _stage_on_target(self, stage_on: StageOn) -> _core.Update | None:
+        layouts = target_layouts(self._target)
+        refusals = []
+        for choice in sorted(range(len(layouts)), key=lambda choice: choice != self._layout):
+            try:
+                arrays = [target_array(weight) for weight in layouts[choice]().values()]
+                update = stage_on([(a.info, a.memory(), partial(_read, a)) for a in arrays])
+            except (InvalidArgumentError, UnsupportedError) as refusal:
+                refusals.append(refusal)
+                continue
+            self._layout = choice
+            if update is not None and any(array.memory() is None for array in arrays):
+                self._fingerprints = {array.info.name: array.fingerprint() for array in arrays}
+            return update
+        raise refusals[0]
 
     def apply(
         self,
@@ -66,7 +78,7 @@ class Writer:
         aliases: Mapping[str, str],
         target: Weights,
     ) -> None:
-        slots = self._match(target, layout, aliases)
+        slots = _match(target, layout, aliases)
         _check_ties(update, slots)
         in_place = [
             (slot.array.info, memory)
@@ -74,7 +86,7 @@ class Writer:
             if (memory := slot.array.memory()) is not None
         ]
         try:
-            if len(in_place) == len(slots):
+            if len(in_place) == len(slots) and self._base != "none":
                 self._fingerprints = {}
                 update.apply_to(in_place)
             else:
@@ -96,28 +108,15 @@ class Writer:
         self._fingerprints = {}
         subscriber.invalidate()
 
-    def _match(
-        self, target: Weights, layout: Sequence[TensorInfo], aliases: Mapping[str, str]
-    ) -> list[Slot]:
-        layouts = target_layouts(target)
-        preferred = weights = layouts[0]()
-        choice = 0
-        if len(layouts) > 1 and lacking(preferred, layout, aliases):
-            choice, weights = 1, layouts[1]()
-            if lacking(weights, layout, aliases):
-                choice, weights = 0, preferred
-        if target is self._target:
-            self._layout = choice
-        return match(weights, layout, aliases)
-
     def _write(self, update: _core.Update, slots: list[Slot]) -> None:
         # With the target as the base, a copy is made from a tensor before that one changes.
-        remade = [slot for slot in slots if slot.is_copy and self._base == "target"]
+        remade = dict.fromkeys(slot for slot in slots if slot.is_copy and self._base == "target")
         distinct = {s.array.identity(): s for s in slots if s not in remade}.values()
+        reads_target = self._base == "target" and update.arrival()["anchor"] is None
         as_expected = all(
             self._fingerprints.get(slot.array.info.name) == slot.array.fingerprint()
             for slot in distinct
-            if update.change(slot.index) != "whole" or self._base == "target"
+            if update.change(slot.index) != "whole" or reads_target
         )
         if not as_expected and self._base != "mirror":
             raise WrongBaseError(
@@ -155,6 +154,16 @@ class Writer:
                 index_buffer[:count] = indices[first : first + count]
                 value_buffer[: count * lane] = values[first * lane : (first + count) * lane]
                 slot.array.scatter(index_buffer[:count], value_buffer[: count * lane])
+
+
+def _match(target: Weights, layout: Sequence[TensorInfo], aliases: Mapping[str, str]) -> list[Slot]:
+    """Takes the first of the target's layouts that has the version's names."""
+    tried = []
+    for make in target_layouts(target):
+        tried.append(make())
+        if not lacking(tried[-1], layout, aliases):
+            return match(tried[-1], layout, aliases)
+    return match(tried[0], layout, aliases)
 
 
 def _read(array: Array, offset: int, out: memoryview) -> None:

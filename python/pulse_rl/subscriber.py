@@ -1,6 +1,7 @@
 """The inference worker's side of a stream."""
 
 import os
+from functools import partial
 
 from pulse_rl import _core
 from pulse_rl._options import Trust, check_counts, key_files, selector
@@ -83,10 +84,11 @@ class Subscriber:
         choice = selector(version, step, pin)
         with self._session.use() as (native, cancel):
             self._end_update()
-            staged = native.stage(choice, timeout, self._writer.base_tensors(), cancel)
+            staged = self._writer.stage(
+                native, partial(native.stage, choice, timeout, cancel=cancel)
+            )
             if staged is None:
                 raise TimedOutError(f"the version to stage did not appear within {timeout} s")
-            self._writer.note_staged()
             self._update = Update(staged, self._session, self._writer)
             return self._update
 
