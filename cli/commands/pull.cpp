@@ -65,14 +65,24 @@ class PullCommand : public Command {
     delivery_.reader.trust = trust_.load();
     delivery_.reader.threads = run.threads;
     delivery_.reader.observer = run.observer;
+    try {
+      pull(console, run.cancel);
+    } catch (const Error& error) {
+      if (error.code() != Code::kStreamReplaced) throw;
+      throw Error(error.code(),
+                  fmt::format("{}; if that is intended, add --accept-new-stream", error.what()));
+    }
+  }
+
+  void pull(Console& console, const Cancel& cancel) const {
     const auto print = [&](const Delivery& delivery) {
       console.result(json_line(delivery), {describe(delivery, following_)});
     };
-    if (!following_) return print(deliver(stream_.open(), folder_, delivery_, run.cancel));
+    if (!following_) return print(deliver(stream_.open(), folder_, delivery_, cancel));
 
     FollowOptions options{.until = until_, .on_delivery = print};
     options.poll = poll_.value_or(options.poll);
-    follow(stream_.open(), folder_, delivery_, options, run.cancel);
+    follow(stream_.open(), folder_, delivery_, options, cancel);
   }
 
   void check_arguments() const {

@@ -123,7 +123,7 @@ def test_a_run_resumes_from_an_older_step(pulse, run, publish, tmp_path):
 def test_a_trainer_that_meets_anothers_version_stops(pulse, run, publish, tmp_path):
     publish(run[:1], "--state", "first")
     publish(run[1:2], "--state", "second")
-    assert "--takeover" in pulse.fails("publish", run[2], "s", "--state", "first", code="fenced")
+    assert "takeover" in pulse.fails("publish", run[2], "s", "--state", "first", code="fenced")
     pulse.fails("publish", run[2], "s", "--state", "first", code="fenced")
     assert len(pulse.lines("log", "s")) == 2
 

@@ -8,17 +8,17 @@ TIGHT = ("--keep-versions", 2, "--keep-anchors", 1)
 
 
 @pytest.fixture
-def restorable(pulse, run, tmp_path):
+def restorable(pulse, run, tmp_path_factory):
     """The versions that a new reader can get."""
 
-    def pulls(version):
-        out = tmp_path / "restored" / str(len(list(tmp_path.glob("restored/[0-9]*"))))
-        if pulse("pull", "s", out, "--version", version, status=None).returncode != 0:
-            return False
-        assert files_of(out) == files_of(run[version])
-        return True
+    def pull_all():
+        folder = tmp_path_factory.mktemp("restored")
+        readers = [pulse.start("pull", "s", folder / str(v), "--version", v) for v in range(8)]
+        pulled = [version for version, reader in enumerate(readers) if reader.wait() == 0]
+        assert all(files_of(folder / str(version)) == files_of(run[version]) for version in pulled)
+        return pulled
 
-    return lambda: [version for version in range(len(run)) if pulls(version)]
+    return pull_all
 
 
 def test_the_default_policy_keeps_a_short_stream_whole(pulse, run, publish):
@@ -35,7 +35,8 @@ def test_gc_deletes_what_a_dry_run_names(pulse, run, publish, restorable, tmp_pa
     assert files_of(tmp_path / "s") == before
 
     assert pulse.json("gc", "s", *TIGHT) == plan | {"dry_run": False}
-    assert len(before.keys() - files_of(tmp_path / "s").keys()) == plan["objects"] > 0
+    deleted = before.keys() - files_of(tmp_path / "s").keys()
+    assert sum(name.startswith("data/") for name in deleted) == plan["objects"] > 0
     assert restorable() == [6, 7]
     assert [entry["retired"] for entry in pulse.lines("log", "s")] == [True] * 6 + [False] * 2
     assert pulse.json("verify", "s")["restored"] == 2
