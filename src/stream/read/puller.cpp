@@ -22,7 +22,7 @@ std::unique_ptr<Checkpoint> try_open(const fs::path& folder,
 // What the folder has now.
 struct Contents {
   std::unique_ptr<Checkpoint> checkpoint;
-  bool pulled = false;   // An earlier pull made it, so it may be replaced whatever its state.
+  bool pulled = false;   // An earlier pull made it.
   bool as_held = false;  // Its headers and side files are those of the held version.
 };
 
@@ -44,6 +44,16 @@ Contents read_contents(const TargetFolder& folder, const std::optional<Position>
     contents.checkpoint = try_open(folder.path(), record->files);
   }
   return contents;
+}
+
+// For a folder that was found to have the weights of `version`. What else `found` lists as side
+// files is the user's.
+void claim_copy(TargetFolder& folder, const Layout& found, const Layout& version) {
+  std::vector<FileEntry> files = found.files();
+  std::erase_if(files, [&](const FileEntry& file) {
+    return !file.holds_tensors && !is_shard_index(file.path) && !version.find_file(file.path);
+  });
+  folder.claim(*Layout::from_files(std::move(files), &found));
 }
 
 }  // namespace
@@ -75,11 +85,10 @@ struct Puller::Impl {
                                         quote(folder->path().string())));
     }
     std::unique_ptr<Checkpoint> seed;
-    bool replaceable = contents.pulled;
     if (contents.as_held) {
       journey.hold({*held, present->layout(), present});
     } else if (present != nullptr && journey.try_seed(*present)) {
-      replaceable = true;
+      if (!folder->record()) claim_copy(*folder, *present->layout(), *journey.holding()->layout);
     } else if (!options.seed.empty()) {
       seed = Checkpoint::open(options.seed, {});
       journey.use_seed(*seed, options.seed);
@@ -96,10 +105,7 @@ struct Puller::Impl {
         present->check_unchanged();
         return;
       }
-      if (present != nullptr && replaceable && !contents.pulled) folder->claim(*present->layout());
-      const fs::path staged =
-          folder->stage(*replay.layout(), replaceable ? TargetFolder::Unrecorded::kReplace
-                                                      : TargetFolder::Unrecorded::kRefuse);
+      const fs::path staged = folder->stage(*replay.layout(), TargetFolder::Unrecorded::kRefuse);
       const auto writer = CheckpointWriter::to_folder(replay.layout(), staged);
       const ReplayProof proof = replay_all(replay, run, [&](const Range& window, ByteView bytes) {
         writer->write(window.tensor, window.begin, bytes);
