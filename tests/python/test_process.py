@@ -191,6 +191,8 @@ def test_memory_is_flat_over_1000_rounds_with_a_store_slower_than_the_trainer(st
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
         # Every weight changes, so a version that lingered would cost 100 kB.
+        import logging
+        logging.disable(logging.WARNING)
         generator = np.random.default_rng(0)
         state = {"w": np.zeros(100_000, np.uint8)}
         target = blank(state)

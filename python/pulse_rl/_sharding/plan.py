@@ -33,22 +33,23 @@ def assign(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
                 )
             holders.setdefault((offer.name, offer.begin, offer.end), []).append((rank, position))
 
-    load = [0] * len(offers)
-    chosen: list[list[int]] = [[] for _ in offers]
-    # Parts with the fewest holders go first, and then the largest.
-    for (name, begin, end), candidates in sorted(
-        holders.items(), key=lambda item: (len(item[1]), item[0][1] - item[0][2], item[0][0])
-    ):
-        replicas = [offers[rank][position] for rank, position in candidates]
-        if replicas[0].may_differ:
-            rank, position = candidates[0]
-        elif len({replica.sample for replica in replicas}) > 1:
+    senders = {}
+    for part, places in holders.items():
+        replicas = [offers[rank][position] for rank, position in places]
+        if not replicas[0].may_differ and len({replica.sample for replica in replicas}) > 1:
             raise InvalidArgumentError(
-                f"ranks {[rank for rank, _ in candidates]} hold different tensors named {name!r}; "
+                f"ranks {[rank for rank, _ in places]} hold different tensors named {part[0]!r}; "
                 "give each its name in the whole model, or make it a DTensor"
             )
-        else:
-            rank, position = min(candidates, key=lambda candidate: load[candidate[0]])
+        senders[part] = places[:1] if replicas[0].may_differ else places
+
+    load = [0] * len(offers)
+    chosen: list[list[int]] = [[] for _ in offers]
+    # Parts with the least choice go first, and then the largest.
+    for (_, begin, end), places in sorted(
+        senders.items(), key=lambda item: (len(item[1]), item[0][1] - item[0][2], item[0][0])
+    ):
+        rank, position = min(places, key=lambda place: load[place[0]])
         load[rank] += end - begin
         chosen[rank].append(position)
     return chosen
