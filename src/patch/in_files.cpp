@@ -1,4 +1,6 @@
 // The calls of pulse/patch.h that work on files.
+#include <algorithm>
+
 #include "base/fail.h"
 #include "patch/base_check.h"
 #include "patch/checkpoint_notes.h"
@@ -118,7 +120,12 @@ CheckpointInfo apply_files(const fs::path& before, const std::vector<fs::path>& 
     output.commit(Durability::kSurvivesProcess);
   } else {
     const auto folder = TargetFolder::open(after);
-    if (same_file(before, after)) folder->claim(*base->layout());
+    // A patch with no base cannot tell the old checkpoint's side files from the user's.
+    const auto& links = replay.chain().links();
+    const auto has_base = [](const auto& link) { return link.index->base.has_value(); };
+    if (same_file(before, after) && std::all_of(links.begin(), links.end(), has_base)) {
+      folder->claim(*base->layout());
+    }
     const fs::path staged = folder->stage(*layout, TargetFolder::Unrecorded::kReplace);
     write_out(replay, *CheckpointWriter::to_folder(layout, staged), run);
     folder->commit(std::nullopt);

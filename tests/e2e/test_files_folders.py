@@ -72,6 +72,13 @@ def test_applying_in_place_drops_what_the_step_dropped_and_keeps_training_state(
     assert read(here / "old") == NEW | TRAINING_STATE
 
 
+def test_a_dense_patch_applied_in_place_keeps_the_users_files(here):
+    here.ok("diff", "old", "new", "-o", "patch", "--codec", "dense")
+    write(here / "out", folder_of(model(), 3) | MINE)
+    here.ok("apply", "out", "patch", "-o", "out")
+    assert read(here / "out") == NEW | MINE
+
+
 def test_a_patch_that_is_saved_in_the_folder_is_no_part_of_it(here):
     here.ok("diff", "old", "new", "-o", "old/step.patch")
     here.ok("apply", ".", "step.patch", "-o", ".", cwd=here / "old")
