@@ -2,7 +2,8 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Program, find_program, write_run  # noqa: E402
+import servers  # noqa: E402
+from harness import Program, Remote, find_program, write_run  # noqa: E402
 
 
 @pytest.fixture
@@ -33,3 +34,16 @@ def publish(pulse):
         return [pulse.json("publish", checkpoint, "s", *options) for checkpoint in checkpoints]
 
     return publish_each
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with servers.S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def remote(s3):
+    """An empty stream in S3, with a fault-injecting proxy."""
+    with servers.S3Proxy(s3) as proxy:
+        yield Remote(s3, proxy)

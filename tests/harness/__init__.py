@@ -13,10 +13,12 @@ def test_example(pulse, run, tmp_path):
 
 from .checkpoints import files_of, flip_bit, write_run, write_safetensors
 from .program import Process, Program, find_program, wait_until
+from .remote import Remote
 
 __all__ = [
     "Process",
     "Program",
+    "Remote",
     "files_of",
     "find_program",
     "flip_bit",

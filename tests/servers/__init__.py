@@ -22,11 +22,12 @@ from .credentials import CredentialServer
 from .link import Link
 from .proxy import S3Proxy
 from .s3 import S3Server, aws_environment
-from .signing import Key
+from .signing import ROOT_KEY, Key
 from .static import StaticServer
 from .tls import Authority
 
 __all__ = [
+    "ROOT_KEY",
     "Authority",
     "CredentialServer",
     "Key",

@@ -134,9 +134,11 @@ class S3Server:
                 "Action": "s3:GetObject",
                 "Resource": f"arn:aws:s3:::{bucket}/*",
             }
-            policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
-            self._call("PUT", bucket, "policy=", policy.encode())
+            self.set_policy(bucket, json.dumps({"Version": "2012-10-17", "Statement": [statement]}))
         return bucket
+
+    def set_policy(self, bucket: str, policy: str | None) -> None:
+        self._call("PUT" if policy else "DELETE", bucket, "policy=", (policy or "").encode())
 
     def key_limited_to(self, policy: str) -> Key:
         """Temporary credentials under an IAM policy, which only MinIO enforces."""
@@ -150,14 +152,8 @@ class S3Server:
             text(".//{*}SessionToken", ""),
         )
 
-    def get(self, bucket: str, key: str) -> bytes:
-        return self._call("GET", f"{bucket}/{key}")
-
     def put(self, bucket: str, key: str, body: bytes) -> None:
         self._call("PUT", f"{bucket}/{key}", body=body)
-
-    def delete(self, bucket: str, key: str) -> None:
-        self._call("DELETE", f"{bucket}/{key}")
 
     def sizes(self, bucket: str, prefix: str = "") -> dict[str, int]:
         """The size of every object under `prefix`, by its whole key."""
