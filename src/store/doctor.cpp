@@ -135,7 +135,7 @@ class Examination {
     if (std::string_view(error.what()).find("AccessDenied") != std::string_view::npos) {
       return fmt::format("grant {} on this bucket and prefix", permission);
     }
-    return "correct what the server objects to: the address, the credentials or the clock";
+    return "check the location, the endpoint and the credentials";
   }
 
   std::string scratch_key(std::string_view name) {

@@ -12,7 +12,7 @@ void expect_absence(const HttpResponse& response) {
   const ServiceError error = service_error(response);
   if ((response.status == 404 || response.status == 410) && error.code != "NoSuchBucket") return;
   // A bucket that may be read but not listed does not admit that a key is missing.
-  if (response.status == 403 && error.code == "AccessDenied") return;
+  if (response.status == 403 && error.code == "AccessDenied" && !admits_absence(response)) return;
   fail_reply(response, error);
 }
 

@@ -80,10 +80,9 @@ S3Call first_byte_of(const std::string& key) {
   return {.key = key, .request = {.headers = {{"range", std::string(kFirstByteRange)}}}};
 }
 
-// MinIO and R2 say NoSuchKey to anyone who may read.
-bool always_admits_absence(const aws::Bucket& bucket, const HttpResponse& response) {
-  return response.header("server").starts_with("MinIO") ||
-         (bucket.endpoint && bucket.endpoint->host.ends_with(".r2.cloudflarestorage.com"));
+// Whoever may read there may also list.
+bool is_on_r2(const aws::Bucket& bucket) {
+  return bucket.endpoint && bucket.endpoint->host.ends_with(".r2.cloudflarestorage.com");
 }
 
 class S3Store final : public RemoteStore {
@@ -232,7 +231,7 @@ class S3Store final : public RemoteStore {
   // AWS answers AccessDenied for a missing key when the caller may not list. That is taken as
   // absence unless something shows that the read itself was refused.
   bool hides_absence(const S3Reply& denial, const std::string& key, const Cancel& cancel) {
-    if (always_admits_absence(client_.bucket(), denial.response)) return false;
+    if (admits_absence(denial.response) || is_on_r2(client_.bucket())) return false;
     if (denial.error.message.find("not authorized to perform") != std::string::npos) {
       return denial.error.message.find("s3:ListBucket") != std::string::npos;
     }

@@ -95,6 +95,7 @@ def test_the_documented_policies_are_enough_and_no_more(pulse, remote, run, tmp_
     pulse.fails("publish", run[4], stream, code="denied", **reader)
     pulse.fails("publish", run[0], f"{stream}2", code="denied", **writer)
     pulse.fails("pull", f"{stream}2", "other", code="denied", **reader)
+    pulse.fails("pull", remote.public_url(remote.s3), "other", code="denied")
 
 
 def test_tls_is_verified(pulse, remote, run, tmp_path):

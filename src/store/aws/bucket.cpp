@@ -48,6 +48,12 @@ Bucket Bucket::locate(const std::string& location, const Environment& environmen
     }
   }
   bucket.endpoint = configured_endpoint(environment, profile, "s3");
+  // R2's console shows the endpoint so. Reads and writes would work, but under another prefix.
+  if (bucket.endpoint && bucket.endpoint->path == "/" + bucket.name) {
+    fail(Code::kInvalidArgument,
+         "the S3 endpoint {} ends in the bucket's name; leave that part out",
+         bucket.endpoint->text());
+  }
   bucket.region = configured_region(environment, profile);
   bucket.virtual_host = wants_virtual_host(bucket, environment, profile);
   return bucket;

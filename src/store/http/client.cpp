@@ -198,6 +198,9 @@ class Transfer {
       case CURLE_TOO_MANY_REDIRECTS:
       case CURLE_URL_MALFORMAT:
         fail(Code::kDenied, "the address or its redirect cannot be followed ({})", reason);
+      case CURLE_SSL_CONNECT_ERROR:
+        fail(Code::kUnavailable, "the TLS handshake failed ({}); the server may speak only http://",
+             reason);
       case CURLE_PARTIAL_FILE:
         fail(Code::kUnavailable, "the reply was cut short ({})", reason);
       default:

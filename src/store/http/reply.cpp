@@ -41,6 +41,10 @@ void fail_reply(const HttpResponse& response, const ServiceError& error) {
   throw Throttled(message, Seconds(parse_count(response.header("retry-after")).value_or(0)));
 }
 
+bool admits_absence(const HttpResponse& response) {
+  return response.header("server").starts_with("MinIO");
+}
+
 void check_is_object(const HttpResponse& response) {
   const std::string type = lower_case(response.header("content-type"));
   const bool markup = type.starts_with("text/html") || type.find("xml") != std::string::npos;

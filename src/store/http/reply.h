@@ -16,6 +16,9 @@ ServiceError service_error(const HttpResponse& response);
 // Throws kUnavailable for a status or code that may pass, and kDenied for any other.
 [[noreturn]] void fail_reply(const HttpResponse& response, const ServiceError& error);
 
+// Whether the server is of a kind that says NoSuchKey even to a reader who may not list.
+bool admits_absence(const HttpResponse& response);
+
 // Throws kUnavailable for a success that is a proxy's page, or whose end cannot be told from a cut.
 void check_is_object(const HttpResponse& response);
 

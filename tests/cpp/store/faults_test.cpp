@@ -284,6 +284,13 @@ TEST(Tls, AnUnknownAuthorityOrAnotherHostsCertificateIsRefused) {
   EXPECT_EQ(proxy.count(), 0);
 }
 
+TEST(Tls, AServerWithoutItIsNamed) {
+  const std::string url = "https" + server_setting("AWS_ENDPOINT_URL").substr(4);
+  const auto store =
+      open_http_store(url, settings_for(url, {{"PULSE_STORE_CONNECT_TIMEOUT", "1"}}));
+  EXPECT_TRUE(fails([&] { store->size("latest", {}); }, Code::kUnavailable, "only http://"));
+}
+
 TEST(Tls, AResetDuringAnUploadIsRetried) {
   Mock proxy("PULSE_TEST_TLS_PROXY");
   proxy.inject("reset", 2);

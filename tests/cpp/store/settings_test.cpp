@@ -102,6 +102,14 @@ TEST_F(Settings, TheMostSpecificEndpointWins) {
   EXPECT_EQ(address("s3://runs", variables), "http://[::1]:4/runs/latest");
 }
 
+TEST_F(Settings, AnEndpointThatEndsInTheBucketIsRefused) {
+  EXPECT_TRUE(fails(
+      [&] {
+        address("s3://runs/a", {{"AWS_ENDPOINT_URL", "http://localhost/runs/"}});
+      },
+      Code::kInvalidArgument, "ends in the bucket's name"));
+}
+
 TEST_F(Settings, ABadValueIsNamed) {
   for (const auto& variable : Variables{{"AWS_ENDPOINT_URL", "localhost:9000"},
                                         {"PULSE_STORE_ATTEMPTS", "0"},
