@@ -3,7 +3,8 @@
 import json
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,12 +39,9 @@ class Delivery(Protocol):
         """Stops a `prepare` that another thread is in."""
 
 
-def same_version(one: VersionInfo | None, other: VersionInfo) -> bool:
-    return one is not None and (one.stream_id, one.version, one.digest) == (
-        other.stream_id,
-        other.version,
-        other.digest,
-    )
+def same_version(one: VersionInfo | None, other: VersionInfo | None) -> bool:
+    identity = attrgetter("stream_id", "version", "digest")
+    return one is not None and other is not None and identity(one) == identity(other)
 
 
 def refuse_adapter(file_names: Collection[str]) -> None:
@@ -57,8 +55,12 @@ def refuse_adapter(file_names: Collection[str]) -> None:
 class FolderDelivery:
     """Pulls into a folder, which the server reads again in full."""
 
-    def __init__(self, puller: Puller, folder: PathLike, server_folder: PathLike | None) -> None:
-        self._puller = puller
+    def __init__(
+        self, open_puller: Callable[[], Puller], folder: PathLike, server_folder: PathLike | None
+    ) -> None:
+        self._open_puller = open_puller
+        self._puller = open_puller()
+        self._closed = False
         self._folder = Path(folder).absolute()
         self._server_folder = os.fspath(server_folder or self._folder)
         self._pulled: VersionInfo | None = None
@@ -67,7 +69,15 @@ class FolderDelivery:
         """Every kind reloads from a folder."""
 
     def prepare(self, server: Server, version: int | None, held: VersionInfo | None) -> VersionInfo:
-        self._pulled = self._puller.pull(version=version) or self._pulled
+        arrival = self._puller.pull(version=version)
+        if arrival is None and not same_version(held, self._pulled):
+            # The folder may have lain there for hours, and only a new puller checks its bytes.
+            self._puller.close()
+            self._puller = self._open_puller()
+            if self._closed:
+                self._puller.close()
+            arrival = self._puller.pull(version=version)
+        self._pulled = arrival or self._pulled
         assert self._pulled is not None  # A puller's first call always reports.
         if not same_version(held, self._pulled):
             names = {file.name for file in self._folder.iterdir()}
@@ -80,6 +90,7 @@ class FolderDelivery:
         server.reload(self._server_folder, after_failure=after_failure)
 
     def close(self) -> None:
+        self._closed = True
         self._puller.close()
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -112,12 +113,13 @@ class Follower:
         if folder is not None and mirror is not None:
             raise InvalidArgumentError("a follower has a folder or a mirror, not both")
         self._client = Client(server, request_timeout, api_key, admin_key)
+        keys = [_absolute(file) for file in key_files(trust)] or None
         self._delivery: Delivery
         if folder is None:
             location = os.fspath(stream)
             source = {
                 "stream": location if "://" in location else _absolute(location),
-                "trust": [_absolute(file) for file in key_files(trust)] or None,
+                "trust": keys,
                 "stream_id": stream_id,
                 "mirror": mirror and _absolute(mirror),
                 "seed": seed and _absolute(seed),
@@ -125,16 +127,17 @@ class Follower:
             }
             self._delivery = PluginDelivery(source, accept_new_stream)
         else:
-            puller = Puller(
+            open_puller = partial(
+                Puller,
                 stream,
                 folder,
-                trust=trust,
+                trust=keys,
                 stream_id=stream_id,
                 accept_new_stream=accept_new_stream,
                 seed=seed,
                 threads=threads,
             )
-            self._delivery = FolderDelivery(puller, folder, server_folder)
+            self._delivery = FolderDelivery(open_puller, folder, server_folder)
         self._in_flight = in_flight
         self._on_change = on_change
         self._poll = poll

@@ -14,7 +14,7 @@ from pulse_rl.records import PathLike, Tensor
 
 _logger = logging.getLogger("pulse_rl")
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 60.0
 
 

@@ -22,6 +22,12 @@ from .real_engines import RealVllm
 from .tiny_trainers import QUIET, Recorder, pulled, served, tiny_model, tiny_tokenizer, tiny_trainer
 
 
+@pytest.fixture(autouse=True)
+def no_gpu_name(monkeypatch):
+    """TRL asks CUDA for the device's name, for a metric."""
+    monkeypatch.setattr(async_grpo_trainer, "get_peak_flops_per_device", lambda *_: None)
+
+
 def reward(completion_ids, **_):
     return [sum(ids) / 1000 for ids in completion_ids]
 

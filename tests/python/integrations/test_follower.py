@@ -1,17 +1,19 @@
 """A follower and servers that misbehave."""
 
+import shutil
 import socket
 import threading
 
 import pytest
 
 import pulse_rl
-from harness import wait_until
+from harness import flip_bit, wait_until
 from pulse_rl.integrations import EngineError, Follower
 
 from .following import running
 from .mock_engines import MockSglang, MockVllm, MockVllmWithPlugin
 
+WEIGHTS = "model.safetensors"
 LOOPBACK = "http://127.0.0.1:1"
 VLLM_STEPS = ["pause", "update_weight_version", "reset_prefix_cache", "get_supported_tasks"]
 STEPS = [
@@ -142,6 +144,14 @@ def test_invalidate_reloads(engine, follower, policy, changes):
     follower.sync()
     assert engine.holds(policy.weights)
     assert changes == [0, None, 0]
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, lambda folder: flip_bit(folder / WEIGHTS)])
+def test_a_folder_is_checked_before_it_is_loaded_again(engine, follower, policy, tmp_path, damage):
+    damage(tmp_path / "pulled")
+    engine.restart()
+    follower.sync()
+    assert engine.holds(policy.weights)
 
 
 def test_workers_that_answer_out_of_step_are_not_believed(engine, follower, policy):

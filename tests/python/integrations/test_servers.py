@@ -92,6 +92,7 @@ def test_a_new_server_is_paused_until_it_has_caught_up(engine, follow, policy):
     with pytest.raises(pulse_rl.TimedOutError):
         follower.sync(timeout=0)
     assert (engine.paused, engine.label, follower.version) == (True, "pulse:not-ready", None)
+    follower.close()
     with running(follow()) as successor:
         policy.step()
         wait_until(lambda: successor.version == 0)
@@ -137,18 +138,19 @@ def test_weights_lost_in_a_sleep_come_back(engine, follow, policy, seen_asleep, 
 
 @every_server
 def test_a_recreated_stream_is_followed_only_if_asked(engine, follow, stream):
-    strict, lenient = follow(), follow(accept_new_stream=True)
+    strict = follow()
     with Policy(stream) as first:
         first.step()
         strict.sync()
     shutil.rmtree(stream)
     with Policy(stream, seed=2) as second:
         second.step()
+        second.step()
         with pytest.raises(pulse_rl.StreamReplacedError):
             strict.sync()
         assert engine.holds(first.weights)
         strict.close()
-        lenient.sync()
+        follow(accept_new_stream=True).sync()
         assert engine.holds(second.weights)
 
 

@@ -12,9 +12,11 @@ BACKEND = "pulse"
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once."""
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.v1.worker.worker_base import WorkerBase
-
+    try:
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+        from vllm.v1.worker.worker_base import WorkerBase
+    except ImportError:
+        return  # A release that has no weight transfer must still start.
     if hasattr(WorkerBase, "pulse_stage"):
         return
     WeightTransferEngineFactory.register_engine(BACKEND, f"{__name__}.engine", "PulseEngine")
