@@ -80,6 +80,7 @@ Mirror::Mirror(Backing backing, fs::path folder, const RunOptions& run)
                                   quote(folder_.string()), error.what()));
     slots_.clear();
     saved_files_.reset();
+    next_block_ = 0;
     unsettle();
   }
   remove_stray_blocks();

@@ -4,6 +4,7 @@ foreach(source IN LISTS fuzz_sources)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE pulse_internal)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  target_compile_definitions(${name} PRIVATE PULSE_TESTS_DIR="${PROJECT_SOURCE_DIR}/tests")
   if(PULSE_TESTS)
     # fuzz_NAME replays corpus/NAME.
     string(REGEX REPLACE "^fuzz_" "corpus/" corpus ${name})
