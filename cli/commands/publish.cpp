@@ -19,15 +19,15 @@ void add_pair(Metadata& metadata, const std::string& pair) {
 
 // The part of the policy that is not given stays as the stream has it: falling back to the default
 // could let garbage collection delete what the user has asked to keep.
-std::optional<Retention> retention_with(GcOptions given, const Stream& stream,
+std::optional<Retention> retention_with(const GcOptions& given, const Stream& stream,
                                         const Cancel& cancel) {
   const bool versions_given = given.keep_all_versions || given.keep_versions;
   if (!versions_given && !given.keep_anchors) return std::nullopt;
   Retention policy;
   if (!versions_given || !given.keep_anchors) {
-    given.dry_run = true;
     try {
-      policy = collect_garbage(stream, given, {.cancel = cancel}).policy;
+      const auto take_policy = [&](const LogEntry& head) { policy = head.info.retention; };
+      read_log(stream, {}, 1, take_policy, {.cancel = cancel});
     } catch (const Error& error) {
       if (error.code() != Code::kNotFound) throw;
     }

@@ -45,6 +45,7 @@ struct VersionInfo {
   Codec codec = Codec::kContext;
   uint64_t bytes = 0;  // Stored for this version, without any anchor.
   ChangeCounts counts;
+  Retention retention;  // The policy of the stream, as of this version.
 };
 
 // At most one of these. With none, the newest version.

@@ -44,6 +44,16 @@ void check_new_tensors_fit(const Link& link) {
   }
 }
 
+std::string list_files(const Layout& layout) {
+  constexpr size_t kMostShown = 20;
+  std::string list;
+  for (size_t i = 0; i < layout.files().size(); ++i) {
+    if (i == kMostShown) return fmt::format("{} and {} more", list, layout.files().size() - i);
+    list += (i == 0 ? "" : ", ") + quote(layout.files()[i].path);
+  }
+  return list;
+}
+
 }  // namespace
 
 std::optional<size_t> find_same(const Layout& before, const TensorInfo& info) {
@@ -67,7 +77,8 @@ LayoutPtr layout_after(const LayoutPtr& before, const PatchIndex& index) {
   if (index.base && (!before || before->files_digest() != index.base->files)) {
     fail(Code::kWrongBase,
          "the patch was made for a checkpoint with other headers or side files, such as "
-         "config.json or the tokenizer");
+         "config.json or the tokenizer; this one has: {}",
+         before ? list_files(*before) : "none");
   }
   LayoutPtr after = apply_file_edits(index.base ? before : nullptr, index.edits);
   if (after->files_digest() != index.target.files) {

@@ -2,11 +2,12 @@
 
 #include "base/fail.h"
 #include "patch/encoder.h"
+#include "tensor/file_kind.h"
 
 namespace pulse {
 namespace {
 
-constexpr Magic kPatchMagic{"PULSEPT", "a PULSE patch"};
+constexpr Magic kPatchMagic{kPatchLetters, "a PULSE patch"};
 constexpr uint64_t kTrailerBytes = sizeof(uint64_t) + sizeof(Hash);
 
 OpenPatch open_patch(uint64_t size, PartReader read, const Cancel& cancel) {

@@ -173,7 +173,8 @@ VersionInfo Manifest::info() const {
           full(),
           codec,
           data.bytes,
-          counts};
+          counts,
+          retention};
 }
 
 Bytes Manifest::encode(const std::optional<SigningKey>& key) const {
