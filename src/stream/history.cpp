@@ -50,8 +50,10 @@ std::optional<uint64_t> History::newest(std::optional<uint64_t> known, bool use_
 }
 
 void History::fail_no_stream() const {
-  fail(Code::kNotFound, "there is no stream at {}: nothing has been published there",
-       stream_.describe());
+  // A bucket may give one answer for a key that is absent and for one that is private.
+  const bool is_folder = stream_.describe().starts_with('/');
+  fail(Code::kNotFound, "there is no stream at {}: nothing has been published there{}",
+       stream_.describe(), is_folder ? "" : ", or it may not be read");
 }
 
 ManifestPtr History::head() {

@@ -1,5 +1,7 @@
 #include "stream/mirror.h"
 
+#include <sys/file.h>
+
 #include <algorithm>
 #include <set>
 
@@ -86,7 +88,10 @@ Mirror::Mirror(Backing backing, fs::path folder, const RunOptions& run)
   remove_stray_blocks();
 }
 
-Mirror::~Mirror() = default;
+Mirror::~Mirror() {
+  // Closing would not do: a data loader's forked workers share the lock, and may live on.
+  if (lock_) ::flock(lock_->descriptor(), LOCK_UN);
+}
 
 const Mirror::Slot* Mirror::find(const TensorInfo& info, uint64_t begin, uint64_t end) const {
   const auto found = slots_.find(info.name);

@@ -57,7 +57,6 @@ void Watcher::pursue(const Selector& selector, std::optional<Position>& held, co
     try {
       target = look(history, selector, held);
     } catch (const Error& error) {
-      if (dynamic_cast<const Absent*>(&error) != nullptr && !held) throw;
       if (dynamic_cast<const Absent*>(&error) == nullptr) last_thorough_.reset();
       if (error.code() != Code::kStreamReplaced || !options_.accept_new_stream) throw;
       options_.observer.warn(fmt::format("{}; starting again from it", error.what()));
@@ -117,9 +116,10 @@ uint64_t Watcher::find_newest(History& history, const std::optional<Position>& h
       held ? std::optional(std::max(held->version, newest_seen_.value_or(0))) : std::nullopt;
   const std::optional<uint64_t> newest =
       !known && !thorough && !history.exists(0) ? std::nullopt : history.newest(known, thorough);
-  if (!newest) {
-    throw Absent(fmt::format("there is no stream at {}: nothing has been published there",
-                             stream_.describe()));
+  try {
+    if (!newest) history.fail_no_stream();
+  } catch (const Error& error) {
+    throw Absent(error.what());
   }
   newest_seen_ = newest;
   return *newest;

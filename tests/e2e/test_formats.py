@@ -67,7 +67,9 @@ def test_worked_example(pulse, tmp_path):
         ("old", "803F 103C 813F 20BC 303C 82BF 403C 833F"),
         ("new", "803F 103C 813F 21BC 353C 82BF 403C 833F"),
     ):
-        write_safetensors(tmp_path / name / "model.safetensors", {"w": ("BF16", [8], bytes.fromhex(weights))})
+        write_safetensors(
+            tmp_path / name / "model.safetensors", {"w": ("BF16", [8], bytes.fromhex(weights))}
+        )
     pulse("apply", "old", "patch", "-o", "out")
     assert files_of(tmp_path / "out") == files_of(tmp_path / "new")
     old = Checkpoint.from_files(read_files(tmp_path / "old"))

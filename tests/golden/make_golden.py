@@ -24,7 +24,10 @@ def write_checkpoints(folder):
     weights = ((random.standard_normal(600, np.float32) * 0.02).view(np.uint32) >> 16).astype("<u2")
     for step in range(STEPS):
         weights[random.choice(weights.size, 12)] += 1
-        first = {"layer.weight": ("BF16", (20, 30), weights.tobytes()), "empty": ("F32", (3, 0), b"")}
+        first = {
+            "layer.weight": ("BF16", (20, 30), weights.tobytes()),
+            "empty": ("F32", (3, 0), b""),
+        }
         second = {"count": ("I64", (), bytes([step] * 8)), "flags": ("U8", (3,), b"abc")}
         checkpoint = folder / str(step)
         if step < 2:
@@ -33,7 +36,9 @@ def write_checkpoints(folder):
         else:
             write_safetensors(checkpoint / "model.safetensors", first)
             write_safetensors(checkpoint / "head/model.safetensors", second)
-        (checkpoint / "config.json").write_text(f'{{"model_type": "golden", "stage": {step // 2}}}\n')
+        (checkpoint / "config.json").write_text(
+            f'{{"model_type": "golden", "stage": {step // 2}}}\n'
+        )
 
 
 def make_golden(program, folder):
@@ -44,7 +49,15 @@ def make_golden(program, folder):
     for codec in CODECS:
         for step in (1, 2):
             pair = f"checkpoints/{step - 1}", f"checkpoints/{step}"
-            pulse("diff", *pair, "-o", f"patches/{codec}-{step}.patch", "--codec", codec, *["--sha256"] * (step - 1))
+            pulse(
+                "diff",
+                *pair,
+                "-o",
+                f"patches/{codec}-{step}.patch",
+                "--codec",
+                codec,
+                *["--sha256"] * (step - 1),
+            )
     with tempfile.TemporaryDirectory() as private:
         key = Path(private, "key")
         pulse("keygen", key)

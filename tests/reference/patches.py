@@ -51,7 +51,9 @@ class Checkpoint:
         return checkpoint
 
     def weight_files(self):
-        return sorted((path for path in self.table if path.endswith(".safetensors")), key=str.encode)
+        return sorted(
+            (path for path in self.table if path.endswith(".safetensors")), key=str.encode
+        )
 
     def tensors(self):
         """Each tensor's file and header entry, in name order."""
@@ -64,7 +66,9 @@ class Checkpoint:
         return {name: found[name] for name in sorted(found, key=str.encode)}
 
     def types(self):
-        return {name: (entry["dtype"], entry["shape"]) for name, (_, entry) in self.tensors().items()}
+        return {
+            name: (entry["dtype"], entry["shape"]) for name, (_, entry) in self.tensors().items()
+        }
 
     def files(self):
         files = dict(self.table)
@@ -75,7 +79,9 @@ class Checkpoint:
 
     def digest(self):
         rows = (
-            blob(name) + blob(dtype) + b"".join(map(varint, [len(shape), *shape]))
+            blob(name)
+            + blob(dtype)
+            + b"".join(map(varint, [len(shape), *shape]))
             + struct.pack("<Q", crc64(self.data[name]))
             for name, (dtype, shape) in self.types().items()
         )
@@ -96,7 +102,9 @@ def edit_table(table, reader):
         old = table.pop(path, b"")
         if kind != 0:
             prefix = zstandard.ZstdCompressionDict(old, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
-            table[path] = zstandard.ZstdDecompressor(prefix if old else None).decompress(read_blob(reader))
+            table[path] = zstandard.ZstdDecompressor(prefix if old else None).decompress(
+                read_blob(reader)
+            )
 
 
 def read_groups(reader, read_part):
@@ -134,7 +142,9 @@ def apply_index(base, index, read_part):
     flags, _ = reader.take(2)
     state_size = 32 if flags & WEIGHTS_ONLY else 64
     if flags & HAS_BASE:
-        require((base.digest() + base.files_hash()).startswith(reader.take(state_size)), "wrong base")
+        require(
+            (base.digest() + base.files_hash()).startswith(reader.take(state_size)), "wrong base"
+        )
     else:
         base = Checkpoint()
     state = reader.take(state_size)
@@ -151,8 +161,13 @@ def apply_index(base, index, read_part):
     for codec, payload, spans in read_groups(reader, read_part):
         chunks = list(cut(spans, sizes))
         shapes = [(types[name][0], part.stop - part.start) for name, part in chunks]
-        old = [bytes(base.data[name][part]) if old_types.get(name) == types[name] else None for name, part in chunks]
-        for (name, part), decoded in zip(chunks, decode_group(codec, payload, shapes, old), strict=True):
+        old = [
+            bytes(base.data[name][part]) if old_types.get(name) == types[name] else None
+            for name, part in chunks
+        ]
+        for (name, part), decoded in zip(
+            chunks, decode_group(codec, payload, shapes, old), strict=True
+        ):
             new.data[name][part] = decoded
     require((new.digest() + new.files_hash()).startswith(state), "wrong result")
     require(weights_hash in (None, sha256(b"".join(new.data.values()))), "wrong SHA-256")

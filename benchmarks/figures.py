@@ -1,0 +1,54 @@
+"""Taking measurements, and printing them beside their targets."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+MB = 1e6
+
+
+@dataclass
+class Figure:
+    label: str
+    value: float
+    unit: str
+    limit: float | None = None
+    detail: str = ""
+    at_least: bool = False
+
+    @property
+    def missed(self) -> bool:
+        if self.limit is None:
+            return False
+        return self.value < self.limit if self.at_least else self.value > self.limit
+
+    def __str__(self) -> str:
+        bound = "at least" if self.at_least else "at most"
+        target = "" if self.limit is None else f"{bound} {self.limit:.4g}"
+        verdict = "" if self.limit is None else "MISSED" if self.missed else "met"
+        value = f"{self.value:.2f}" if self.unit == "x" else f"{self.value:.1f}"
+        return f"{self.label:<52}{value:>8} {self.unit:<3} {target:<14}{verdict:<8}{self.detail}"
+
+
+def report(figures: Iterable[Figure]) -> int:
+    """Prints each as it comes, and returns the exit status: 1 if any target is missed."""
+    missed = False
+    for figure in figures:
+        print(figure, flush=True)
+        missed |= figure.missed
+    return int(missed)
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def anonymous_memory(process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return (
+        sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
+        << 10
+    )

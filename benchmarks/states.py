@@ -1,0 +1,20 @@
+"""Checkpoints as state dicts in memory."""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+State = dict[str, torch.Tensor]
+
+
+def load(folder: Path) -> State:
+    files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        sys.exit(f"{folder} holds no safetensors file")
+    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+
+
+def size_of(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
