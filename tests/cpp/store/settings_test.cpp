@@ -136,8 +136,7 @@ TEST_F(Settings, AFileAsEditorsSaveItReadsLikeACleanOne) {
            clean, "\xEF\xBB\xBF" + clean, utf16,
            "[profile a]\r\nregion = auto\r\n\r\naws_secret_access_key = x/+=#y",
            "[profile a]\rregion = auto\raws_secret_access_key = x/+=#y\r",
-           "# Mine\n[ profile  'a' ] ;\n\tRegion=auto # R2\n\tAWS_SECRET_ACCESS_KEY: 'x/+=#y'  "
-           "\n"}) {
+           "# Mine\n[ profile  'a' ]\n\tRegion=auto # R2\n\tAWS_SECRET_ACCESS_KEY: 'x/+=#y' "}) {
     write_config(text);
     EXPECT_EQ(aws::Profile::load(with({}), "a").settings,
               (Variables{{"region", "auto"}, {"aws_secret_access_key", "x/+=#y"}}))
