@@ -32,7 +32,7 @@ class Delivery(Protocol):
     def prepare(self, server: Server, version: int | None, held: VersionInfo | None) -> VersionInfo:
         """Does the slow work for `version`, or the newest, while the server serves `held`."""
 
-    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
+    def load(self, server: Server, info: VersionInfo) -> None:
         """Puts what was prepared into every rank of the paused server, or raises."""
 
     def close(self) -> None:
@@ -86,8 +86,8 @@ class FolderDelivery:
                 server.check_config(_read_config(self._folder / "config.json"))
         return self._pulled
 
-    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
-        server.reload(self._server_folder, after_failure=after_failure)
+    def load(self, server: Server, info: VersionInfo) -> None:
+        server.reload(self._server_folder)
 
     def close(self) -> None:
         self._closed = True
@@ -140,7 +140,7 @@ class PluginDelivery:
             raise EngineError(f"the server has lost version {version}, which it was staging")
         return Arrival(**ranks[0]["staged"])
 
-    def load(self, server: Server, info: VersionInfo, *, after_failure: bool) -> None:
+    def load(self, server: Server, info: VersionInfo) -> None:
         assert isinstance(server, VllmServer)
         left_open = any(rank["updating"] for rank in _checked(server.call_workers("pulse_status")))
         server.transfer({"version": info.version, "report_failure": True}, left_open=left_open)

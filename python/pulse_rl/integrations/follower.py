@@ -26,6 +26,7 @@ from pulse_rl.integrations._servers import (
     Client,
     EngineError,
     InFlight,
+    RestartNeededError,
     Server,
     ServerState,
     identify,
@@ -37,6 +38,8 @@ _logger = logging.getLogger("pulse_rl")
 
 # The server's weight version whenever its weights are not known to be one version of the stream.
 NOT_READY = "pulse:not-ready"
+# Kept in the server, so that it outlasts this follower and ends with a restart.
+NEEDS_RESTART = "pulse:needs-restart"
 
 _MAY_PASS = (
     EngineError,
@@ -148,7 +151,6 @@ class Follower:
         self._epoch: object = None  # The server's, when it was given what it holds.
         self._met = False  # Whether this follower has ever paused the server.
         self._pausing = False  # Whether a pause, if there is one, is this follower's.
-        self._load_failed = False
 
     @property
     def version(self) -> int | None:
@@ -189,7 +191,7 @@ class Follower:
             try:
                 self._turn(version)
                 delay, reported = self._poll, None
-            except (NotFoundError, _ServerBusyError) as error:
+            except (NotFoundError, _ServerBusyError, RestartNeededError) as error:
                 delay, reported = self._poll, _report(error, reported)
             except _MAY_PASS as error:
                 # A server that comes back serves its first weights until it is noticed.
@@ -246,11 +248,14 @@ class Follower:
             _logger.warning("%s has restarted, slept or loaded other weights", self._client.url)
             self._set_held(None)
         self._pausing &= state.paused
+        if state.label == NEEDS_RESTART:
+            if not state.paused:
+                self._pause(server)
+            raise RestartNeededError(f"a load has spoiled {self._client.url}; restart the server")
         if state.asleep or (state.paused and not self._may_take_over(state)):
             self._set_held(None)
             raise _ServerBusyError(f"{self._client.url} is starting, asleep or paused by another")
         if self._held is None and not (self._pausing and state.label == NOT_READY):
-            self._load_failed |= state.label == NOT_READY
             server.set_label(NOT_READY)
             self._pause(server)
         return server
@@ -270,17 +275,17 @@ class Follower:
         try:
             self._pause(server)
             server.set_label(NOT_READY)
-            after_failure, self._load_failed = self._load_failed, True
-            self._delivery.load(server, info, after_failure=after_failure)
-            self._load_failed = False
+            self._delivery.load(server, info)
             server.clear_cache()
             state = server.state()
             if not state.paused or state.asleep or state.label != NOT_READY:
                 raise EngineError(f"{self._client.url} was restarted or resumed during the update")
             server.set_label(str(info.version))
             server.resume()
-        except BaseException:
+        except BaseException as error:
             self._set_held(None)
+            if isinstance(error, RestartNeededError):
+                server.set_label(NEEDS_RESTART)
             raise
         self._pausing = False
         self._epoch = state.epoch

@@ -24,7 +24,7 @@ STEPS = [
     *((MockSglang, step) for step in ["update_weights_from_disk", "continue_generation"]),
 ]
 BAD_REPLIES = {
-    "an error": (500, {"error": "out of memory"}),
+    "an error": (503, {"error": "overloaded"}),
     "a refusal": (200, {"success": False, "status": "no", "results": []}),
     "a proxy's page": (200, "<html>Gateway</html>"),
     "no body": (200, ""),
@@ -80,15 +80,29 @@ def test_a_bad_reply_at_any_step_fails_the_update(engine, follower, policy, step
         assert engine.rollout() == (str(version), False)
 
 
-def test_run_tries_a_failed_load_again_and_twice_over(engine, follower, policy, changes):
+def test_run_tries_a_failed_load_again(engine, follower, policy, changes):
     replies = [BAD_REPLIES["an error"]]
     engine.faults["reload_weights"] = lambda: replies.pop() if replies else None
     policy.step()
     with running(follower):
         wait_until(lambda: follower.version == 1)
     assert changes == [0, None, 1]
-    assert engine.calls.count("reload_weights") == 3
+    assert engine.calls.count("reload_weights") == 2
     assert engine.calls.count("resume") == 1
+
+
+def test_a_reload_that_raised_keeps_vllm_paused_until_it_restarts(engine, follower, policy):
+    engine.faults["reload_weights"] = lambda: (500, {"error": "out of memory"})
+    policy.step()
+    with pytest.raises(EngineError, match=r"out of memory.*restart the server"):
+        follower.sync()
+    engine.faults.clear()
+    engine.paused = False
+    with pytest.raises(EngineError, match="restart the server"):
+        follower.sync()
+    assert (engine.paused, engine.label) == (True, "pulse:needs-restart")
+    engine.restart()
+    assert follower.sync().version == 1
 
 
 def test_a_lost_reply_to_a_pause_does_not_leave_the_server_paused(engine, follower, policy):

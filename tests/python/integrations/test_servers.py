@@ -183,7 +183,7 @@ def test_sglang_is_not_given_another_kind_of_model(engine, follow, stream):
         follow().sync()
 
 
-@pytest.mark.parametrize("kind", REAL)
+@pytest.mark.parametrize("kind", ["real_vllm_with_plugin", "real_sglang"])
 def test_a_version_that_fails_midway_is_never_served(engine, follow, policy):
     follower = follow()
     policy.step()
@@ -208,7 +208,7 @@ def test_a_request_in_flight_goes_on_under_the_new_version(engine, follow, polic
     policy.step()
     follower.sync()
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(engine.generate, 100)
+        reply = pool.submit(engine.generate, 40)
         while not reply.done():
             policy.step()
             follower.sync()

@@ -45,7 +45,7 @@ def test_each_step_is_patched_in_place(engine, follower, policy):
         assert engine.holds(policy.weights)
 
 
-def test_a_nan_or_a_dense_change_goes_as_a_whole_tensor(engine, follower, policy):
+def test_only_a_change_with_a_nan_goes_as_a_whole_tensor(engine, follower, policy):
     weights = policy.weights
     weights["model.layers.0.mlp.up_proj.weight"][200, 3] = torch.nan
     weights["model.layers.1.mlp.up_proj.weight"][0, :2] = torch.tensor([-0.0, torch.inf])
@@ -53,7 +53,7 @@ def test_a_nan_or_a_dense_change_goes_as_a_whole_tensor(engine, follower, policy
     policy.publish()
     follower.sync()
     assert engine.holds(weights)
-    assert last_loads(engine) == [in_place(sparse=1, whole=2)] * 2
+    assert last_loads(engine) == [in_place(sparse=2, whole=1)] * 2
     policy.step()
     follower.sync()
     assert engine.holds(weights)
@@ -141,13 +141,30 @@ def test_a_server_without_the_backend_says_how_to_start_it(real_vllm, policy):
         Follower(policy.stream, real_vllm.url).sync()
 
 
-def test_a_reload_that_raised_on_the_first_rank_needs_a_restart(engine, policy, tmp_path):
-    """This spoils the server, so it comes last."""
+# These spoil their servers, so they come last.
+
+
+def test_an_unmodified_server_whose_reload_raised_needs_a_restart(real_vllm, policy, tmp_path):
+    name = "model.layers.1.self_attn.v_proj.weight"
+    fitting = policy.weights[name]
+    for weight in (fitting[:, :-1].clone(), fitting):
+        policy.weights[name] = weight
+        policy.step()
+        with (
+            Follower(policy.stream, real_vllm.url, folder=tmp_path / "pulled") as follower,
+            pytest.raises(EngineError, match="restart the server"),
+        ):
+            follower.sync()
+        assert (real_vllm.paused, real_vllm.label) == (True, "pulse:needs-restart")
+
+
+def test_ranks_that_answer_out_of_step_are_noticed(engine, policy, tmp_path):
     policy.step()
-    engine.call_workers("break_loader", rank="0", after="5")
-    with Follower(policy.stream, engine.url, folder=tmp_path / "pulled") as follower:
-        with pytest.raises(EngineError, match="out of memory"):
-            follower.sync()
-        with pytest.raises(EngineError, match="restart the server"):
-            follower.sync()
+    assert engine.client.post("/finish_weight_update").status == 500  # Both ranks raise.
+    engine.client.post("/collective_rpc", {"method": "get_supported_tasks"})
+    with (
+        Follower(policy.stream, engine.url, folder=tmp_path / "pulled") as follower,
+        pytest.raises(EngineError, match="out of step"),
+    ):
+        follower.sync()
     assert engine.paused

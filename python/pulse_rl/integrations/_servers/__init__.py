@@ -1,11 +1,20 @@
 """The control routes of inference servers."""
 
-from pulse_rl.integrations._servers.client import Client, EngineError
+from pulse_rl.integrations._servers.client import Client, EngineError, RestartNeededError
 from pulse_rl.integrations._servers.server import InFlight, Server, ServerState
 from pulse_rl.integrations._servers.sglang import SglangServer
 from pulse_rl.integrations._servers.vllm import VllmServer
 
-__all__ = ["Client", "EngineError", "InFlight", "Server", "ServerState", "VllmServer", "identify"]
+__all__ = [
+    "Client",
+    "EngineError",
+    "InFlight",
+    "RestartNeededError",
+    "Server",
+    "ServerState",
+    "VllmServer",
+    "identify",
+]
 
 
 def identify(client: Client) -> Server:

@@ -22,6 +22,10 @@ class EngineError(PulseError):
     code = "engine"
 
 
+class RestartNeededError(EngineError):
+    """No later update of this server could be trusted."""
+
+
 @dataclass(frozen=True)
 class Reply:
     request: str

@@ -52,7 +52,7 @@ class SglangServer:
                 f"the stream holds a {offered!r} model, but {self._client.url} serves {served!r}"
             )
 
-    def reload(self, folder: str, *, after_failure: bool) -> None:
+    def reload(self, folder: str) -> None:
         # "auto", because the default is the format that it started with, which may be "dummy".
         body = {"model_path": folder, "load_format": "auto", "flush_cache": True}
         self._client.post("/update_weights_from_disk", body).require("success", True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pulse_rl.integrations._servers.client import Client, EngineError
+from pulse_rl.integrations._servers.client import Client, Reply, RestartNeededError
 from pulse_rl.integrations._servers.server import InFlight, ServerState
 
 # /is_sleeping is true of any paused server, so only the metrics tell a sleep from a pause.
@@ -42,12 +42,13 @@ class VllmServer:
     def check_config(self, config: Mapping[str, Any]) -> None:
         """vLLM's loaders refuse unknown names and shapes by themselves."""
 
-    def reload(self, folder: str, *, after_failure: bool) -> None:
+    def reload(self, folder: str) -> None:
         self._check_workers_in_step()
-        # A reload that failed leaves parts of a layer buffered, which the next one counts as its
-        # own, and so ends that layer early. The one after that starts clean.
-        for _ in range(2 if after_failure else 1):
-            self.call_workers("reload_weights", weights_path=folder)
+        reply = self._ask_workers("reload_weights", weights_path=folder)
+        if reply.status == 500:
+            # vLLM keeps the layer that failed half loaded, and apart from its CUDA graphs' memory.
+            raise RestartNeededError(f"{reply.error()}; mend the cause and restart the server")
+        _results(reply)
         self._check_workers_in_step()
 
     def transfer(self, update_info: Mapping[str, Any], *, left_open: bool) -> None:
@@ -61,18 +62,24 @@ class VllmServer:
 
     def call_workers(self, method: str, **arguments: str) -> list[Any]:
         """Each worker's result; with data parallelism, those of the first replica."""
-        reply = self._client.post("/collective_rpc", {"method": method, "kwargs": arguments})
-        results = reply.get("results", list)
-        if not results:
-            raise reply.error()
-        return results
+        return _results(self._ask_workers(method, **arguments))
+
+    def _ask_workers(self, method: str, **arguments: str) -> Reply:
+        return self._client.post("/collective_rpc", {"method": method, "kwargs": arguments})
 
     def _check_workers_in_step(self) -> None:
         # When a worker raises, vLLM leaves the later workers' replies unread, and from then on
         # takes each for the answer to the next call. That would hide their failures. The calls
         # that come before this one all answer None.
         if None in self.call_workers("get_supported_tasks"):
-            raise EngineError(
+            raise RestartNeededError(
                 f"the workers of {self._client.url} have answered out of step since one of them "
                 "failed, so no update can be confirmed; restart the server"
             )
+
+
+def _results(reply: Reply) -> list[Any]:
+    results = reply.get("results", list)
+    if not results:
+        raise reply.error()
+    return results

@@ -7,7 +7,7 @@ it is used only after a trial on this very model has given the same bytes as a f
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
@@ -23,6 +23,7 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, rel
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from pulse_rl.errors import InvalidArgumentError, UnsupportedError
+from pulse_rl.integrations._servers import EngineError
 from pulse_rl.integrations.vllm._checksum import checksum
 from pulse_rl.integrations.vllm._staging import Changes, Staged
 from pulse_rl.records import SparseChange, TensorInfo
@@ -56,6 +57,11 @@ class ModelLoader:
         self._layout: list[TensorInfo] | None = None  # That the trial was run for.
         self._routes: dict[str, Route] = {}  # Of the tensors that may be written in place.
         self._checksum: bytes | None = None  # As the last load left the model.
+        self._reload_unfinished = False
+
+    def start_over(self) -> None:
+        """Makes the next load run the trial again."""
+        self._layout = None
 
     def forget(self) -> None:
         """Makes the next load a full reload."""
@@ -117,15 +123,15 @@ class ModelLoader:
 
     @contextmanager
     def _reloading(self) -> Iterator[None]:
+        # A direct reload mends any that failed. A layerwise one would go on with the layer that
+        # was left half loaded, and apart from its CUDA graphs' memory.
+        if self._reload_unfinished and not reloads_directly(self._model):
+            raise EngineError("a layerwise reload has failed, which vLLM cannot undo; restart it")
+        self._reload_unfinished = True
         reload.start_reload(self._model)
-        try:
-            yield
-        except BaseException:
-            # Otherwise parts of a layer stay buffered, and the next reload ends that layer early.
-            with suppress(Exception):
-                reload.finish_reload(self._model, self._model_config, self._device)
-            raise
+        yield
         reload.finish_reload(self._model, self._model_config, self._device)
+        self._reload_unfinished = False
 
     def _load_all(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         needed = {name for name, weight in self._model.named_parameters() if weight.numel() > 1}

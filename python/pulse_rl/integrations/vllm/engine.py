@@ -113,7 +113,7 @@ class PulseEngine(WeightTransferEngine):  # type: ignore[misc]
         if self._stager is not None:
             self._stager.close()
         self._stager = self._staging = None
-        self._loader = ModelLoader(self.model, self.model_config, self.device)
+        self._loader.start_over()
 
     def _start(self, version: int) -> Future[Staged]:
         if self._stager is None:
