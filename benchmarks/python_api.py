@@ -77,11 +77,15 @@ class MemoryWatch:
             self._peak = max(self._peak, self.now())
 
 
-def load(folder: Path) -> State:
+def mapped(folder: Path) -> State:
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         sys.exit(f"{folder} holds no safetensors file")
-    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def load(folder: Path) -> State:
+    return {name: tensor.clone() for name, tensor in mapped(folder).items()}
 
 
 def size_of(state: State) -> int:
@@ -125,6 +129,20 @@ def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
         ratio("  for the first version", [first], diffs, None),
         watch.figure("memory that the publisher adds", size_of(states[0])),
     ]
+
+
+def trainer_with_masters(args: argparse.Namespace, stream: Path) -> list[Figure]:
+    states = [mapped(args.old), mapped(args.new)]
+    masters = {name: torch.empty(tensor.shape) for name, tensor in states[0].items()}
+    holds, casts = [], []
+    with pulse_rl.Publisher(stream, dtype="bfloat16", threads=args.threads) as publisher:
+        for turn in range(args.rounds + 1):
+            for name, master in masters.items():
+                master.copy_(states[turn % 2][name])
+            holds.append(seconds(partial(publisher.publish, masters)))
+            publisher.flush()
+            casts.append(sum(seconds(master.bfloat16) for master in masters.values()))
+    return [ratio("publish of F32 masters / PyTorch's cast alone", holds[1:], casts, None)]
 
 
 def worker(args: argparse.Namespace, stream: Path, base: str) -> list[Figure]:
@@ -187,6 +205,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         stream = Path(folder) / "stream"
         figures = alone(trainer, args, stream)
+        figures += alone(trainer_with_masters, args, Path(folder) / "masters")
         figures += alone(worker, args, stream, "mirror")
         figures += alone(worker, args, stream, "target")
         figures += alone(endurance, args, Path(folder) / "small")

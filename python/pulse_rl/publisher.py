@@ -4,6 +4,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -269,4 +270,10 @@ def _close_after(
 
 
 def _close_unattended(session: Session[_core.Publisher], team: Team) -> None:
-    _close_after(getattr(sys, "last_value", None), session, team)
+    """Closes a publisher that was dropped, or is still open at exit."""
+    if threading.current_thread() is not threading.main_thread():
+        # The garbage collector may be running on a thread that closing waits for.
+        threading.Thread(target=_close_after, args=(None, session, team), daemon=False).start()
+        return
+    script_is_ending = multiprocessing.util.is_exiting() and not hasattr(sys, "ps1")
+    _close_after(getattr(sys, "last_value", None) if script_is_ending else None, session, team)

@@ -38,8 +38,6 @@ class Environment:
             "CCACHE_BASEDIR": str(folder),
         }
         self.variables.pop("PYTHONPATH", None)
-        if shutil.which("ccache"):
-            self.variables["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
 
     def run(self, program, *arguments):
         command = [self.bin / program, *arguments]
