@@ -106,26 +106,26 @@ def ratio(label: str, times: list[float], baseline: list[float], limit: float | 
 def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
     states = [load(args.old), load(args.new)]
     views = [[(a.info, a.contiguous()) for a in map(wrap, s, s.values())] for s in states]
-    holds: list[float] = []
-    anchors: list[float] = []
-    diffs = []
+    holds, diffs = [], []
     watch = MemoryWatch()
     with pulse_rl.Publisher(stream, dtype=None, threads=args.threads) as publisher:
         first = seconds(partial(publisher.publish, states[0]))
         publisher.flush()
-        for turn in range(1, args.rounds + 3):
-            anchor = turn > args.rounds
-            held = seconds(partial(publisher.publish, states[turn % 2], anchor=anchor))
-            (anchors if anchor else holds).append(held)
+        for turn in range(1, args.rounds + 1):
+            holds.append(seconds(partial(publisher.publish, states[turn % 2])))
             publisher.flush()
             # The library's own diff, with none of the package's Python around it.
             pair = views[1 - turn % 2], views[turn % 2]
             diffs.append(seconds(partial(_core.diff, *pair, "context", False, args.threads)))
+        # An anchor is compressed behind the trainer, and holds a step that comes before that ends.
+        anchor = seconds(partial(publisher.publish, states[1 - args.rounds % 2], anchor=True))
+        after_anchor = seconds(partial(publisher.publish, states[args.rounds % 2]))
     step = pulse_rl.log(stream)[1]
     print(f"{step.dense_bytes / MB:.0f} MB, {step.share_changed:.2%} changed", flush=True)
     return [
         ratio("publish holds the trainer / C++ diff", holds, diffs, 1.5),
-        ratio("  on an anchor step", anchors, diffs, None),
+        ratio("  on an anchor step", [anchor], diffs, None),
+        ratio("  on a step that follows it at once", [after_anchor], diffs, None),
         ratio("  for the first version", [first], diffs, None),
         watch.figure("memory that the publisher adds", size_of(states[0])),
     ]
