@@ -38,6 +38,8 @@ class Environment:
             "CCACHE_BASEDIR": str(folder),
         }
         self.variables.pop("PYTHONPATH", None)
+        # CMake's own default. Under the name that Python suggests, ccache would find nothing.
+        self.variables.setdefault("CXX", "c++")
 
     def run(self, program, *arguments):
         command = [self.bin / program, *arguments]
