@@ -199,7 +199,7 @@ def test_a_whole_run_trains_on_the_rollouts_of_a_real_vllm(stream, tmp_path, mon
         part.save_pretrained(base)
     with engine, running(Follower(stream, engine.url, poll=0.1)):
         sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 2}
-        sizes["max_concurrent_rollouts"] = 4
+        sizes |= {"max_concurrent_rollouts": 4, "token_budget": 24}
         trainer = make_trainer(
             tmp_path, engine.url, model, max_steps=3, learning_rate=1e-5, **sizes
         )

@@ -7,6 +7,7 @@ import pulse_rl
 from pulse_rl.integrations import EngineError, Follower
 
 from .policy import random_weights
+from .real_engines import RealVllm
 
 RELOADED = {"reloaded": True, "sparse_tensors": 0, "whole_tensors": 0}
 MATRICES = sum(tensor.ndim == 2 for tensor in random_weights(0).values())
@@ -139,6 +140,26 @@ def test_a_server_without_the_backend_says_how_to_start_it(real_vllm, policy):
     policy.step()
     with pytest.raises(pulse_rl.InvalidArgumentError, match="--weight-transfer-config"):
         Follower(policy.stream, real_vllm.url).sync()
+
+
+def test_a_model_that_vllm_reloads_layer_by_layer_is_never_patched(policy, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    with (
+        RealVllm(tmp_path, "--weight-transfer-config", '{"backend": "pulse"}') as engine,
+        Follower(policy.stream, engine.url) as follower,
+    ):
+        for _ in range(2):
+            policy.step()
+            follower.sync()
+            assert last_loads(engine) == [RELOADED]
+            assert engine.holds(policy.weights)
+        engine.call_workers("break_loader", rank="0", after="5")
+        policy.step()
+        for cause in ("out of memory", "restart"):
+            with pytest.raises(EngineError, match=cause):
+                follower.sync()
+            engine.call_workers("mend_loader")
+        assert engine.paused
 
 
 # These spoil their servers, so they come last.

@@ -58,6 +58,7 @@ class ModelLoader:
         self._routes: dict[str, Route] = {}  # Of the tensors that may be written in place.
         self._checksum: bytes | None = None  # As the last load left the model.
         self._reload_unfinished = False
+        self._ties = _first_names(model)  # Now, because a layerwise reload unties the parameters.
 
     def start_over(self) -> None:
         """Makes the next load run the trial again."""
@@ -135,15 +136,20 @@ class ModelLoader:
 
     def _load_all(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         needed = {name for name, weight in self._model.named_parameters() if weight.numel() > 1}
+        # Leaves out what processing has added, which only a direct reload keeps in the model.
+        needed &= getattr(self._model, "_ckpt_param_names", needed)
         loaded = self._model.load_weights(tensors)
         # Quantized models have parameters that no checkpoint holds. vLLM only warns of the rest,
         # unless it reloads directly and started from real weights.
         if loaded is not None and self._model_config.quantization is None:
-            missing = sorted(_unwrapped(needed) - _unwrapped(loaded))
+            missing = sorted(self._parameters_of(needed) - self._parameters_of(loaded))
             if missing:
                 raise InvalidArgumentError(
                     f"the stream lacks {len(missing)} of the model's parameters: {missing[:5]}"
                 )
+
+    def _parameters_of(self, names: Iterable[str]) -> set[str]:
+        return {self._ties.get(name, name).replace(".base_layer.", ".") for name in names}
 
     def _reload_with_trial(self, update: Update) -> None:
         self._layout, self._routes = None, {}
@@ -198,8 +204,10 @@ class ModelLoader:
                 raise UnsupportedError("its CPU kernels keep packed copies of the weights")
 
 
-def _unwrapped(names: Iterable[str]) -> set[str]:
-    return {name.replace(".base_layer.", ".") for name in names}
+def _first_names(model: Any) -> dict[str, str]:
+    first: dict[int, str] = {}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: first.setdefault(id(weight), name) for name, weight in parameters}
 
 
 def _spoil(name: str, tensor: torch.Tensor) -> SparseChange:
