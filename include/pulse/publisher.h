@@ -5,7 +5,9 @@
 namespace pulse {
 
 // How the ranks of a sharded trainer talk. Each channel is used by one thread at a time, in the
-// same order on every rank; different channels are used at once. A failure throws Error.
+// same order on every rank; different channels are used at once. A failure throws Error. A call
+// must also throw in time if another rank never makes it: a cancelled `close` drops its rounds, and
+// waits for any call in progress.
 class Collective {
  public:
   enum class Channel : uint8_t { kForeground, kCommit, kAnchor };

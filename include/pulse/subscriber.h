@@ -44,6 +44,11 @@ class Puller {
   // is empty if there was nothing to do, which costs about one request.
   std::optional<Arrival> pull(const Selector& selector = {}, const Cancel& cancel = {});
 
+  // What an earlier pull left in the folder, if every byte is still right and the trusted keys and
+  // id allow it. Asks nothing of the store, so of the version's fields it knows only the stream's
+  // id, the version, step, time, digest and signer.
+  std::optional<Arrival> recall(const Cancel& cancel = {});
+
   // The newest version that the store has shown.
   [[nodiscard]] std::optional<uint64_t> newest_seen() const;
 

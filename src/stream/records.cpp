@@ -68,23 +68,25 @@ class Fields {
   const Json* object_;
 };
 
-// Read before the seal, which a later format may change.
-void check_format(std::string_view text, std::string_view kind) {
+uint64_t format_of(std::string_view text, std::string_view kind) {
   const std::string opening = fmt::format(R"({{"pulse":"{}","format":)", kind);
   if (!text.starts_with(opening)) fail(Code::kCorrupt, "it is not a PULSE {}", kind);
   uint64_t format = 0;
   std::from_chars(text.data() + opening.size(), text.data() + text.size(), format);
   if (format == 0) Fields::refuse("format");
-  if (format > kFormatVersion) {
-    fail(Code::kUnsupported, "it has format {}, and this build reads up to {}; upgrade PULSE",
-         format, kFormatVersion);
-  }
+  return format;
 }
 
 Json parse_record(ByteView bytes, std::string_view kind, std::optional<PublicKey>& signer) {
   constexpr int kDeepest = 16;
   if (bytes.size() > kMaxRecordBytes) fail(Code::kCorrupt, "it is too large for a {}", kind);
-  check_format(text_of(bytes), kind);
+  if (const uint64_t format = format_of(text_of(bytes), kind); format > kFormatVersion) {
+    // Every format keeps the checksum, so that one flipped bit is not taken for the future.
+    const std::string advice = fmt::format(
+        "it has format {}, and this build reads up to {}; upgrade PULSE", format, kFormatVersion);
+    if (!has_checksum(bytes)) fail(Code::kCorrupt, "it is damaged, or else {}", advice);
+    throw Error(Code::kUnsupported, advice);
+  }
   signer = check_seal(bytes);
   const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {
     if (depth > kDeepest) fail(Code::kCorrupt, "it is nested too deeply");

@@ -27,6 +27,15 @@ std::optional<Value> take_field(std::string_view& text, std::string_view name) {
   return load<Value>(value->data());
 }
 
+// What the checksum covers, if it is right.
+std::optional<std::string_view> checked_text(ByteView record) {
+  std::string_view text = text_of(record);
+  if (!text.ends_with(kEnd)) return std::nullopt;
+  text.remove_suffix(kEnd.size());
+  const std::optional<Hash> checksum = take_field<Hash>(text, "checksum");
+  return checksum == sha256(view_of(text)) ? std::optional(text) : std::nullopt;
+}
+
 }  // namespace
 
 Bytes seal(std::string object, const std::optional<SigningKey>& key) {
@@ -40,14 +49,12 @@ Bytes seal(std::string object, const std::optional<SigningKey>& key) {
   return bytes_of(object);
 }
 
-std::optional<PublicKey> check_seal(ByteView record) {
-  std::string_view text = text_of(record);
-  if (!text.ends_with(kEnd)) fail(Code::kCorrupt, "it is cut short, or is not a PULSE record");
-  text.remove_suffix(kEnd.size());
-  const std::optional<Hash> checksum = take_field<Hash>(text, "checksum");
-  if (checksum != sha256(view_of(text)))
-    fail(Code::kCorrupt, "it is damaged: its checksum is wrong");
+bool has_checksum(ByteView record) { return checked_text(record).has_value(); }
 
+std::optional<PublicKey> check_seal(ByteView record) {
+  const std::optional<std::string_view> checked = checked_text(record);
+  if (!checked) fail(Code::kCorrupt, "it is damaged or cut short: its checksum is wrong");
+  std::string_view text = *checked;
   const std::optional<Signature> signature = take_field<Signature>(text, "signature");
   if (!signature) return std::nullopt;
   const ByteView signed_bytes = view_of(text);

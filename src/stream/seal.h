@@ -12,6 +12,8 @@ constexpr uint64_t kMaxRecordBytes = 256 * kKiB;
 // `object` is a JSON object with at least one field.
 Bytes seal(std::string object, const std::optional<SigningKey>& key);
 
+bool has_checksum(ByteView record);
+
 // Returns the signer, if any. Throws kCorrupt for a wrong checksum, and kUntrusted for a wrong
 // signature.
 std::optional<PublicKey> check_seal(ByteView record);

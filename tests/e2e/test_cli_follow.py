@@ -206,6 +206,23 @@ def test_a_restarted_follower_carries_on_and_runs_the_command(run, publish, foll
     assert calls() == ["1", "1", "2"]
 
 
+def test_a_follower_restarted_behind_a_damaged_object_delivers_what_it_has(
+    run, publish, follow, calls, tmp_path
+):
+    publish(run[:1])
+    first = follow()
+    first.wait_for_version(0)
+    first.stop()
+    publish(run[1:2])
+    flip_bit(next(tmp_path.glob("s/data/*00001-*/part-*")))
+
+    second = follow("--exec", LOG_VERSION)
+    second.wait_for_version(0)
+    publish(run[2:3], "--full")
+    second.wait_for_version(2)
+    assert calls() == ["0", "2"]
+
+
 def test_a_follower_stays_ready_through_a_damaged_object(run, publish, follow, status, tmp_path):
     publish(run[:1])
     follower = follow()

@@ -69,6 +69,15 @@ void Courier::pull() {
   }
 }
 
+void Courier::recall() {
+  const Selector& selector = options_.selector;
+  std::optional<Arrival> found =
+      selector.step || selector.pin ? std::nullopt : puller_->recall(cancel_);
+  if (!found || selector.version.value_or(found->info.version) != found->info.version) return;
+  status_.folder_version = found->info.version;
+  pending_ = std::move(found);
+}
+
 Delivery Courier::hand_over() {
   Delivery delivery{.arrival = pending_.value()};
   if (!options_.command.empty()) {

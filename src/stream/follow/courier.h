@@ -12,6 +12,8 @@ class Courier {
           Cancel cancel);
 
   void pull();
+  // After a failed pull: makes what the folder already holds pending, if it is whole and selected.
+  void recall();
   // Whether the folder holds a version that has not been handed over.
   [[nodiscard]] bool pending() const { return pending_.has_value(); }
   // Runs the command for the pending version.

@@ -54,7 +54,7 @@ class Follower {
         if (options_.on_delivery) options_.on_delivery(*delivered);
         if (options_.until && delivered->arrival.info.version >= *options_.until) return;
       }
-      if (courier_.status().failures == 0) report_recovery();
+      if (pulled_ && courier_.status().failures == 0) report_recovery();
       cancel_.sleep(pause());
     }
   }
@@ -62,10 +62,16 @@ class Follower {
  private:
   void try_pull() {
     try {
+      pulled_ = false;
       courier_.pull();
+      pulled_ = true;
     } catch (const Error& error) {
       if (!may_pass(error.code(), courier_.status().folder_version.has_value())) throw;
-      retry_later(error, error.code() == Code::kNotFound && is_early());
+      const bool early = error.code() == Code::kNotFound && is_early();
+      retry_later(error, early);
+      // A restart must not cost a worker the weights that it could have gone on serving.
+      if (!early && !courier_.status().folder_version && !std::exchange(has_recalled_, true))
+        courier_.recall();
     }
   }
 
@@ -120,6 +126,8 @@ class Follower {
   const Cancel& cancel_;
   unsigned failed_commands_ = 0;
   unsigned backoffs_ = 0;
+  bool pulled_ = false;  // At the last try.
+  bool has_recalled_ = false;
   std::string last_reported_;
   std::minstd_rand random_{std::random_device()()};
 };

@@ -72,7 +72,11 @@ Plan Publisher::Impl::decide_plan(const VersionOptions& version, const std::vect
   if (const std::exception_ptr failure = drained ? outbox.drain(cancel) : nullptr) {
     return {Action::kSkip, drained, as_error(failure)};
   }
-  if (outbox.waiting() == 0) find_tip(cancel);
+  try {
+    if (outbox.waiting() == 0) find_tip(cancel);
+  } catch (const Error& error) {
+    return {Action::kSkip, drained, error};
+  }
 
   constexpr size_t kStreamIdBytes = 16;
   Plan plan{Action::kFull, drained};
@@ -117,7 +121,10 @@ bool Publisher::Impl::restore(const Plan& plan, const std::optional<std::vector<
   const auto report = [&] {
     outbox.release_mirror(cancel);
     try {
-      History history(stream, {}, cancel);
+      // A digest can be forged, so a signer builds only on what it signed.
+      Trust trust;
+      if (options.key) trust.keys = {options.key->public_key()};
+      History history(stream, trust, cancel);
       Journey journey(history, history.manifest(plan.version - 1),
                       {options.spool, {}, !ranks.alone(), options.observer},
                       {options.threads, cancel, options.observer});

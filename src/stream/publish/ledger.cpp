@@ -37,6 +37,7 @@ Ledger::Ledger(Stream stream, const PublisherOptions& options, fs::path state)
       Metadata notes = decode_notes(kStateKind, *saved);
       writer_ = notes["writer"];
       own_ = Position::from_notes(notes);
+      view_.anchor_needed_from = std::strtoull(notes["anchor_needed_from"].c_str(), nullptr, 10);
       own_is_from_here_ = notes["location"] == to_hex(sha256(view_of(stream_.describe())));
     }
   } catch (const Error& error) {
@@ -52,8 +53,10 @@ Ledger::Ledger(Stream stream, const PublisherOptions& options, fs::path state)
 
 void Ledger::save_state() const {
   if (state_.empty()) return;
+  const std::lock_guard lock(mutex_);
   Metadata notes = own_ ? own_->to_notes() : Metadata();
   notes["writer"] = writer_;
+  notes["anchor_needed_from"] = std::to_string(view_.anchor_needed_from);
   notes["location"] = to_hex(sha256(view_of(stream_.describe())));
   replace_file(state_, encode_notes(kStateKind, notes), Durability::kSurvivesProcess);
 }
@@ -85,12 +88,17 @@ void Ledger::check_store(const Cancel& cancel) {
   store_is_checked_ = true;
 }
 
+void Ledger::forget_own_commit() {
+  const std::lock_guard lock(mutex_);
+  own_.reset();
+}
+
 void Ledger::check_own_commit(History& history, std::optional<uint64_t>& newest) {
   if (!own_) return;
   if (!newest && !has_committed_) {
     if (own_is_from_here_)
       options_.observer.note("the stream that this writer knew is gone; starting a new one");
-    return own_.reset();
+    return forget_own_commit();
   }
   try {
     if (!newest)
@@ -100,7 +108,7 @@ void Ledger::check_own_commit(History& history, std::optional<uint64_t>& newest)
   } catch (const Error& error) {
     if (error.code() != Code::kStreamReplaced) throw;
     if (own_is_from_here_ && !options_.takeover) fail_overtaken(error);
-    own_.reset();
+    forget_own_commit();
   }
 }
 
@@ -111,7 +119,11 @@ void Ledger::take_head(History& history, uint64_t newest, View& found) const {
       found.head = *history.manifest(version);
     } catch (const Error& error) {
       const bool is_damaged = error.code() == Code::kCorrupt || error.code() == Code::kUntrusted;
-      if (!is_damaged || version == 0 || newest - version == kMostUnreadable) throw;
+      if (!is_damaged) throw;
+      if (version == 0 || newest - version == kMostUnreadable) {
+        fail(error.code(), "{}; no recent manifest can be read, so start a new stream",
+             error.what());
+      }
       options_.observer.warn(fmt::format("{}; going on with a full version", error.what()));
     }
   }
@@ -169,6 +181,7 @@ void Ledger::open(const Cancel& cancel) {
     }
   }
   const std::lock_guard lock(mutex_);
+  if (own_) found.anchor_needed_from = std::max(found.anchor_needed_from, view_.anchor_needed_from);
   view_ = std::move(found);
 }
 
@@ -253,24 +266,25 @@ void Ledger::settle(const Cancel& cancel) {
        winner ? "a late commit of this writer's last run" : "a manifest that cannot be read");
 }
 
+void Ledger::try_to(std::string_view action, const std::function<void()>& step) const {
+  try {
+    step();
+  } catch (const Error& error) {
+    if (error.code() == Code::kCancelled) return;
+    options_.observer.warn(fmt::format("could not {}: {}", action, error.what()));
+  }
+}
+
 void Ledger::accept(const Manifest& manifest, const Cancel& cancel) {
   {
     const std::lock_guard lock(mutex_);
     view_.head = manifest;
     view_.head_is_readable = true;
     if (manifest.full()) view_.anchor = manifest.anchor;
+    own_ = Position::of(manifest);
   }
-  own_ = Position::of(manifest);
   own_is_from_here_ = has_committed_ = true;
   // The version is committed, so nothing here may fail it.
-  const auto try_to = [&](std::string_view action, const std::function<void()>& step) {
-    try {
-      step();
-    } catch (const Error& error) {
-      if (error.code() != Code::kCancelled)
-        options_.observer.warn(fmt::format("could not {}: {}", action, error.what()));
-    }
-  };
   try_to("save the writer's state", [&] { save_state(); });
   try_to("update the hint", [&] {
     stream_.access().store->put(keys::kLatest, number_bytes(manifest.version), true, cancel);
@@ -304,6 +318,7 @@ void Ledger::report_damage(uint64_t anchor_needed_from, const std::string& cause
     view_.anchor_needed_from = anchor_needed_from;
   }
   options_.observer.warn(cause + "; an anchor will replace it");
+  try_to("save the writer's state", [&] { save_state(); });
 }
 
 }  // namespace pulse

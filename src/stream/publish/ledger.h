@@ -40,11 +40,13 @@ class Ledger {
  private:
   void check_store(const Cancel& cancel);
   void check_own_commit(History& history, std::optional<uint64_t>& newest);
+  void forget_own_commit();
   void take_head(History& history, uint64_t newest, View& found) const;
   void check_head_is_there(const Manifest& head, const Cancel& cancel);
   [[nodiscard]] std::optional<Manifest> winner_of(uint64_t version, const Cancel& cancel) const;
   void accept(const Manifest& manifest, const Cancel& cancel);
   void save_state() const;
+  void try_to(std::string_view action, const std::function<void()>& step) const;
   [[noreturn]] void fail_overtaken(const Error& cause);
 
   Stream stream_;

@@ -15,7 +15,7 @@ struct Plan {
 
   Action action = Action::kSkip;
   bool drained = false;          // The versions that were waiting have failed, and are forgotten.
-  std::optional<Error> failure;  // Why, unless a call has thrown it already. Nothing is sent.
+  std::optional<Error> failure;  // For every rank to throw.
   bool anchor = false;
   std::string stream;
   std::string writer;

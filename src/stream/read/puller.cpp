@@ -118,10 +118,13 @@ struct Puller::Impl {
 
     const Clock::time_point applied = Clock::now();
     const Position position = Position::of(*target);
+    Metadata notes = position.to_notes();
+    notes["signer"] = journey.arrival().info.signer;
+    notes["time_ms"] = std::to_string(target->time_ms);
     if (in_place) {
-      folder->adopt(*present->layout(), position.to_notes());
+      folder->adopt(*present->layout(), notes);
     } else {
-      folder->commit(position.to_notes());
+      folder->commit(notes);
     }
     held = position;
     checked = true;
@@ -159,6 +162,35 @@ std::optional<Arrival> Puller::pull(const Selector& selector, const Cancel& canc
                         arrival = self.move_to(history, target);
                         self.watcher.arrived(arrival->info);
                       });
+  return arrival;
+}
+
+std::optional<Arrival> Puller::recall(const Cancel& cancel) {
+  Impl& self = *impl_;
+  if (!self.folder) self.open();
+  std::optional<TargetFolder::Record> record = self.folder->record();
+  if (!self.held || !record) return std::nullopt;
+  Arrival arrival{{self.held->stream, self.held->version, self.held->step,
+                   std::strtoll(record->notes["time_ms"].c_str(), nullptr, 10)}};
+  VersionInfo& info = arrival.info;
+  info.signer = record->notes["signer"];
+  const Trust& trust = self.watcher.options().trust;
+  const auto is_signer = [&](const PublicKey& key) { return key.hex() == info.signer; };
+  if ((!trust.stream_id.empty() && trust.stream_id != info.stream_id) ||
+      (!trust.keys.empty() && std::none_of(trust.keys.begin(), trust.keys.end(), is_signer))) {
+    return std::nullopt;
+  }
+  try {
+    const CheckpointInfo found =
+        verify_checkpoint(self.folder->path(), {self.watcher.options().threads, cancel}).info;
+    info.digest = found.digest;
+    info.counts = {found.tensors, found.dense_bytes};
+  } catch (const Error& error) {
+    if (error.code() == Code::kCancelled) throw;
+    return std::nullopt;
+  }
+  self.checked = true;
+  arrival.lag = lag_of(info);
   return arrival;
 }
 

@@ -91,10 +91,13 @@ class Writer {
           source_.target ? source_.target->address(
                                *source_.download->replay().chain().ancestor(destination.tensor))
                          : last_write(destination).address;
-      if (expected != nullptr && expected != destination.data.data()) {
+      const bool missed_a_version =
+          !source_.target && last_write(destination).manifest != source_.from;
+      if (expected != nullptr && (expected != destination.data.data() || missed_a_version)) {
         source_.engine->holds.reset();
         fail(Code::kWrongBase,
-             "tensor {} is not in the memory that the update builds on; with no mirror, "
+             "tensor {} is not in the memory, or at the version, that the update builds on; with "
+             "no mirror, "
              "stage again to load the target in full",
              quote(name));
       }

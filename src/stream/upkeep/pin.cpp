@@ -24,8 +24,7 @@ void check_route_survives(History& history, const Manifest& manifest) {
                             fmt::format("the {} of version {} is gone, or about to be collected",
                                         leg.base ? "patch" : "full copy", leg.version)));
   }
-  fail(Code::kNotFound, "version {} can no longer be restored, so it was not pinned: {}",
-       manifest.version,
+  fail(Code::kNotFound, "version {} can no longer be pinned: {}", manifest.version,
        router.first_fault() ? router.first_fault()->what() : "no full copy leads to it");
 }
 
@@ -46,7 +45,8 @@ void pin(const Stream& stream, uint64_t version, const std::string& name,
   VersionRecord record = VersionRecord::about(*manifest, VersionRecord::Kind::kPin);
   record.name = name;
   const Bytes body = record.encode(key);
-  if (!store.create(place, body, cancel)) {
+  const bool is_new = store.create(place, body, cancel);
+  if (!is_new) {
     const std::optional<VersionRecord> standing = history.pin(name);
     if (!standing) fail(Code::kUnavailable, "the pin {} changed meanwhile; try again", quote(name));
     if (!standing->is_about(*manifest)) {
@@ -60,7 +60,10 @@ void pin(const Stream& stream, uint64_t version, const std::string& name,
     check_route_survives(history, *manifest);
   } catch (const Error& error) {
     // After any other failure the pin stays: it can only keep more, and a second try checks it.
-    if (error.code() == Code::kNotFound) store.remove(place, cancel);
+    if (error.code() != Code::kNotFound) throw;
+    // One that stood before may be all that keeps a collector from the version.
+    if (!is_new) fail(error.code(), "{}; the pin {} is left in place", error.what(), quote(name));
+    store.remove(place, cancel);
     throw;
   }
 }

@@ -90,9 +90,10 @@ class Audit {
     }
   }
 
-  // Whether garbage collection may have taken it.
-  [[nodiscard]] bool may_be_gone(const Leg& leg, bool has_anchor) const {
-    return leg.version < floor_ || (leg.version == floor_ && has_anchor);
+  // Whether garbage collection may have taken it. Of a full copy, it takes the record first.
+  bool may_be_gone(const Leg& leg, bool has_anchor) {
+    if (leg.base) return leg.version < floor_ || (leg.version == floor_ && has_anchor);
+    return leg.version < floor_ && !history_.store().size(keys::anchor(leg.version), run_.cancel);
   }
 
   bool restore(const Leg& leg, bool has_anchor) {

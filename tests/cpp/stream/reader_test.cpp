@@ -146,6 +146,20 @@ TEST_F(Reading, AnEngineThatLostItsWeightsIsNeverPatchedBlind) {
   }
 }
 
+TEST_F(Reading, WithNoBaseATensorThatMissedAVersionIsRefused) {
+  PublisherOptions options;
+  options.codec = Codec::kValues;
+  publish_versions(3, options);
+  Subscriber subscriber(stream_, {{}, Base::kNone});
+  Model engine = zeroed(models_[0]);
+  subscriber.stage({0}, kNoWait)->apply_to(writable(engine));
+  subscriber.stage({1}, kNoWait)->commit();
+  EXPECT_TRUE(
+      fails([&] { subscriber.stage({2}, kNoWait)->apply_to(writable(engine)); }, Code::kWrongBase));
+  subscriber.stage({2}, kNoWait)->apply_to(writable(engine));
+  EXPECT_EQ(engine, models_[2]);
+}
+
 TEST_F(Reading, ATargetThatDiffersIsRefusedBeforeAnyWriteAndAliasesAreFilled) {
   packaging_.aliases = {{"tied", "embed"}};
   publish_versions(2);

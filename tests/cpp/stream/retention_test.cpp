@@ -1,4 +1,5 @@
 #include "fixture.h"
+#include "stream/records.h"
 
 namespace pulse::testing {
 namespace {
@@ -99,6 +100,35 @@ TEST_F(Collecting, APinThatComesAfterTheAnnouncementIsRefused) {
   collect_garbage(stream_);
   EXPECT_EQ(faults_fired_, 1);
   EXPECT_THAT(store_->list("pins/", {}), IsEmpty());
+}
+
+TEST_F(Collecting, PinningAgainNeverRemovesAStandingPin) {
+  publish_run();
+  pin(stream_, 1, "best");
+  store_->put("gc/killed.json", Announcement{{0, 1}, {0}}.encode(), false, {});
+  EXPECT_TRUE(fails([&] { pin(stream_, 1, "best"); }, Code::kNotFound, "left in place"));
+  collect_garbage(stream_);
+  EXPECT_EQ(fetch({{}, {}, "best"}), models_[1]);
+}
+
+TEST_F(Collecting, DamageThatAPublisherFindsAsItClosesIsAnsweredByItsNextRun) {
+  options_.state = temp_ / "state";
+  publish_run({1, 0});
+  damage(objects_of(12, true).back());
+  options_.anchor_every = 0;
+  options_.collect_garbage = true;
+  publish_versions(1, options_);
+  EXPECT_THAT(heard(), HasSubstr("an anchor will replace it"));
+  publish_versions(1, options_);
+  EXPECT_EQ(Subscriber(stream_).stage({}, kNoWait)->arrival().anchor, 16);
+}
+
+TEST_F(Collecting, VerifyNamesARetainedAnchorThatIsLost) {
+  publish_run({1, 10});
+  collect_garbage(stream_);
+  for (const std::string& key : objects_of(4, true)) store_->remove(key, {});
+  EXPECT_THAT(verify_stream(stream_).problems,
+              ::testing::ElementsAre(HasSubstr("full copy of version 4")));
 }
 
 TEST_F(Collecting, SparesSlowUploadsAndRemovesLostOnes) {

@@ -1,4 +1,5 @@
 #include <barrier>
+#include <deque>
 
 #include "fixture.h"
 

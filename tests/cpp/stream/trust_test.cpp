@@ -53,8 +53,12 @@ TEST_F(Trusting, AnEditWithAFreshChecksumBreaksTheSignature) {
 }
 
 TEST_F(Trusting, ANewKeyBringsAnAnchor) {
-  publish_versions(2, signed_by(other_));
-  publish_versions(2, signed_by(key_));
+  for (const SigningKey& key : {other_, key_}) {
+    PublisherOptions options = signed_by(key);
+    options.state = temp_ / "state";
+    publish_versions(2, options);
+  }
+  EXPECT_FALSE(Manifest::decode(stored(keys::manifest(2))).full());
   EXPECT_EQ(fetch({}, trust_), models_[3]);
   EXPECT_EQ(fetch({1}, {{key_.public_key(), other_.public_key()}}), models_[1]);
 }
@@ -78,6 +82,29 @@ TEST_F(Trusting, RecordsFromAnotherStreamOrPlaceAreRefused) {
     store_->put(keys::anchor(2), record, false, {});
     EXPECT_EQ(Subscriber(stream_, {{trust_}}).stage({2}, kNoWait)->arrival().anchor, 0);
   }
+}
+
+TEST_F(Trusting, ASignerRebuildsItsMirrorOnlyFromWhatItSigned) {
+  publish_versions(1);
+  publish_versions(1, signed_by(key_));
+  publish_versions(1, signed_by(key_));
+  EXPECT_TRUE(Manifest::decode(stored(keys::manifest(1))).full());
+  EXPECT_FALSE(Manifest::decode(stored(keys::manifest(2))).full());
+}
+
+TEST_F(Trusting, AFolderIsRecalledOnlyIfWholeAndTrusted) {
+  publish_versions(2, signed_by(key_));
+  const fs::path folder = temp_ / "model";
+  const VersionInfo pulled = Puller(stream_, folder).pull()->info;
+  store_->requests = 0;
+  const VersionInfo recalled = Puller(stream_, folder, {trust_}).recall().value().info;
+  EXPECT_EQ(std::tie(recalled.version, recalled.digest, recalled.time_ms),
+            std::tie(pulled.version, pulled.digest, pulled.time_ms));
+  EXPECT_FALSE(Puller(stream_, folder, {{{other_.public_key()}}}).recall());
+  EXPECT_FALSE(Puller(stream_, folder, {{{}, "00"}}).recall());
+  flip_bit(folder / "model.safetensors");
+  EXPECT_FALSE(Puller(stream_, folder).recall());
+  EXPECT_EQ(store_->requests, 0);
 }
 
 TEST_F(Trusting, APinMustBeSignedToo) {
@@ -117,7 +144,7 @@ TEST_F(Trusting, AManifestRefusesEveryFlipAndCutAndIgnoresNewFields) {
   for (size_t at = 0; at < good.size(); ++at) {
     Bytes flipped = good;
     flipped[at] ^= 1 << at % 8;
-    ASSERT_THROW(Manifest::decode(flipped), Error) << at;
+    ASSERT_TRUE(fails([&] { Manifest::decode(flipped); }, Code::kCorrupt)) << at;
     ASSERT_TRUE(fails([&] { Manifest::decode(ByteView(good).first(at)); }, Code::kCorrupt)) << at;
   }
   const auto edited = [&](std::string_view from, std::string_view to) {
