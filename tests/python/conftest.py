@@ -6,6 +6,14 @@ import pytest
 import servers
 
 
+@pytest.fixture(scope="session", autouse=True)
+def package_for_child_processes(pytestconfig):
+    """pytest.ini puts the package on the path of this process only."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(pytestconfig.rootpath / "python"), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture
 def stream(tmp_path):
     return tmp_path / "stream"
