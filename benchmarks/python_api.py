@@ -13,68 +13,39 @@ import statistics
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors.torch import load_file
+from figures import MB, Figure, anonymous_memory, report, seconds
+from states import load, size_of
 
 import pulse_rl
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
 
-State = dict[str, torch.Tensor]
 T = TypeVar("T")
-MB = 1e6
-
-
-@dataclass
-class Figure:
-    label: str
-    value: float
-    unit: str
-    limit: float | None = None
-    detail: str = ""
-
-    @property
-    def missed(self) -> bool:
-        return self.limit is not None and self.value > self.limit
-
-    def __str__(self) -> str:
-        target = "" if self.limit is None else f"at most {self.limit:.4g}"
-        verdict = "" if self.limit is None else "MISSED" if self.missed else "met"
-        value = f"{self.value:.2f}" if self.unit == "x" else f"{self.value:.1f}"
-        return f"{self.label:<48}{value:>8} {self.unit:<3} {target:<14}{verdict:<8}{self.detail}"
 
 
 class MemoryWatch:
     """The most anonymous memory that this process has had, above what it had at the start."""
 
     def __init__(self) -> None:
-        self._start = self._peak = self.now()
+        self._start = self._peak = anonymous_memory()
         self._stop = threading.Event()
         threading.Thread(target=self._sample, daemon=True).start()
 
-    @staticmethod
-    def now() -> int:
-        fields = dict(
-            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
-        )
-        return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) << 10
-
     def figure(self, label: str, model_bytes: int) -> Figure:
         self._stop.set()
-        added = max(self._peak, self.now()) - self._start
+        added = max(self._peak, anonymous_memory()) - self._start
         return Figure(label, added / MB, "MB", 1.1 * model_bytes / MB + 256)
 
     def _sample(self) -> None:
         while not self._stop.wait(0.01):
-            self._peak = max(self._peak, self.now())
+            self._peak = max(self._peak, anonymous_memory())
 
 
 def mapped(folder: Path) -> State:
@@ -82,20 +53,6 @@ def mapped(folder: Path) -> State:
     if not files:
         sys.exit(f"{folder} holds no safetensors file")
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
-
-
-def load(folder: Path) -> State:
-    return {name: tensor.clone() for name, tensor in mapped(folder).items()}
-
-
-def size_of(state: State) -> int:
-    return sum(tensor.nbytes for tensor in state.values())
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def ratio(label: str, times: list[float], baseline: list[float], limit: float | None) -> Figure:
@@ -180,7 +137,7 @@ def endurance(args: argparse.Namespace, stream: Path) -> list[Figure]:
             publisher.publish(model)
             with subscriber.stage() as update:
                 update.apply_to(served)
-            used.append(MemoryWatch.now())
+            used.append(anonymous_memory())
     early, late = statistics.median(used[300:400]), statistics.median(used[900:])
     label = "memory growth of both, rounds 350 to 950"
     return [Figure(label, (late - early) / MB, "MB", size_of(model) / MB, "a 4 MB model")]
@@ -209,8 +166,7 @@ def main() -> int:
         figures += alone(worker, args, stream, "mirror")
         figures += alone(worker, args, stream, "target")
         figures += alone(endurance, args, Path(folder) / "small")
-    print(*figures, sep="\n")
-    return int(any(figure.missed for figure in figures))
+    return report(figures)
 
 
 if __name__ == "__main__":

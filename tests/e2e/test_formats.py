@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from golden.make_golden import CODECS, STEPS, make_golden
 from harness import files_of, find_program, write_safetensors
 from reference.patches import Checkpoint, apply_patch

@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
+
 from reference import codecs
 
 ROOT = Path(__file__).parents[2]

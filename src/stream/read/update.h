@@ -12,6 +12,7 @@ struct Engine {
   struct Write {
     const uint8_t* address = nullptr;
     Hash manifest{};
+    uint64_t sample = 0;  // With no base, all that shows whether the tensor was reloaded since.
   };
 
   std::optional<Position> holds;

@@ -54,21 +54,17 @@ Writes plan_writes(const Update& update, const Layout& layout,
   return writes;
 }
 
-// Looks at a few places, to catch an engine that has reloaded or lost a tensor.
-bool samples_agree(const Weights& mirror, const Destination& destination) {
+// Of a few places in a tensor: enough to catch an engine that has reloaded or lost it.
+uint64_t sample_crc(ByteView data) {
   constexpr uint64_t kSampleBytes = 64;
   constexpr uint64_t kLeastSamples = 4;
-  const MutableByteView data = destination.data;
   const uint64_t stride =
       std::clamp<uint64_t>(data.size() / kLeastSamples, kSampleBytes, kWindowBytes);
+  uint64_t crc = 0;
   for (uint64_t at = 0; at < data.size(); at += stride) {
-    const MutableByteView sample = data.subspan(at, std::min(kSampleBytes, data.size() - at));
-    if (std::memcmp(mirror.read(destination.tensor, at, sample).data(), sample.data(),
-                    sample.size()) != 0) {
-      return false;
-    }
+    crc = codec::crc64(data.subspan(at, std::min(kSampleBytes, data.size() - at)), crc);
   }
-  return true;
+  return crc;
 }
 
 class Writer {
@@ -87,13 +83,7 @@ class Writer {
              "can be applied only once",
              quote(name));
       }
-      const uint8_t* expected =
-          source_.target ? source_.target->address(
-                               *source_.download->replay().chain().ancestor(destination.tensor))
-                         : last_write(destination).address;
-      const bool missed_a_version =
-          !source_.target && last_write(destination).manifest != source_.from;
-      if (expected != nullptr && (expected != destination.data.data() || missed_a_version)) {
+      if (!holds_base(destination)) {
         source_.engine->holds.reset();
         fail(Code::kWrongBase,
              "tensor {} is not in the memory, or at the version, that the update builds on; with "
@@ -125,8 +115,9 @@ class Writer {
     if (source_.target) check_crcs(whole);
     for (const auto& [copy, first] : writes_.copies) std::memcpy(copy.data(), first, copy.size());
     for (const Destination& destination : writes_.first) {
-      source_.engine->writes[name_of(destination)] = {destination.data.data(),
-                                                      impl_.position.manifest};
+      source_.engine->writes[name_of(destination)] = {
+          destination.data.data(), impl_.position.manifest,
+          source_.base == SubscriberOptions::Base::kNone ? sample_crc(destination.data) : 0};
     }
   }
 
@@ -138,6 +129,19 @@ class Writer {
   [[nodiscard]] Engine::Write last_write(const Destination& destination) const {
     const auto found = source_.engine->writes.find(name_of(destination));
     return found == source_.engine->writes.end() ? Engine::Write{} : found->second;
+  }
+
+  // As far as can be told before writing. Where nothing is known, the caller is believed.
+  [[nodiscard]] bool holds_base(const Destination& destination) const {
+    if (source_.target) {
+      const uint8_t* staged =
+          source_.target->address(*source_.download->replay().chain().ancestor(destination.tensor));
+      return staged == nullptr || staged == destination.data.data();
+    }
+    const Engine::Write last = last_write(destination);
+    return last.address == nullptr ||
+           (last.address == destination.data.data() && last.manifest == source_.from &&
+            last.sample == sample_crc(destination.data));
   }
 
   [[noreturn]] static void fail_changed() {
@@ -155,7 +159,9 @@ class Writer {
     }
     return !source_.mirror ||
            std::all_of(patched.begin(), patched.end(), [&](const Destination& destination) {
-             return samples_agree(*source_.mirror, destination);
+             // A mirror lies in memory, so reading it copies nothing.
+             return sample_crc(source_.mirror->read(destination.tensor, 0, destination.data)) ==
+                    sample_crc(destination.data);
            });
   }
 

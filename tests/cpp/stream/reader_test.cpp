@@ -146,10 +146,10 @@ TEST_F(Reading, AnEngineThatLostItsWeightsIsNeverPatchedBlind) {
   }
 }
 
-TEST_F(Reading, WithNoBaseATensorThatMissedAVersionIsRefused) {
+TEST_F(Reading, WithNoBaseATensorThatMissedAVersionOrWasLostIsRefused) {
   PublisherOptions options;
   options.codec = Codec::kValues;
-  publish_versions(3, options);
+  publish_versions(4, options);
   Subscriber subscriber(stream_, {{}, Base::kNone});
   Model engine = zeroed(models_[0]);
   subscriber.stage({0}, kNoWait)->apply_to(writable(engine));
@@ -158,6 +158,9 @@ TEST_F(Reading, WithNoBaseATensorThatMissedAVersionIsRefused) {
       fails([&] { subscriber.stage({2}, kNoWait)->apply_to(writable(engine)); }, Code::kWrongBase));
   subscriber.stage({2}, kNoWait)->apply_to(writable(engine));
   EXPECT_EQ(engine, models_[2]);
+  std::fill(engine[2].data.begin(), engine[2].data.end(), 0);
+  EXPECT_TRUE(
+      fails([&] { subscriber.stage({3}, kNoWait)->apply_to(writable(engine)); }, Code::kWrongBase));
 }
 
 TEST_F(Reading, ATargetThatDiffersIsRefusedBeforeAnyWriteAndAliasesAreFilled) {
