@@ -4,7 +4,6 @@ project(pulse VERSION 0.1.0 LANGUAGES CXX
 
 option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PULSE_PYTHON "Build the Python extension (needs nanobind)" OFF)
-option(PULSE_BENCHMARKS "Build the benchmarks" OFF)
 option(PULSE_FUZZ "Instrument for libFuzzer, and build its targets (needs Clang)" OFF)
 option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(PULSE_WERROR "Treat warnings as errors" OFF)
@@ -56,7 +55,4 @@ endif()
 # Without PULSE_FUZZ the fuzzers are good for replaying inputs only.
 if(PULSE_FUZZ OR (PULSE_TESTS AND PULSE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang))
   add_subdirectory(tests/fuzz)
-endif()
-if(PULSE_BENCHMARKS AND EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/CMakeLists.txt)
-  add_subdirectory(benchmarks)
 endif()

@@ -24,7 +24,7 @@ FILES ?= $(CPP_FILES)
 
 build:
 	@scripts/install_system.sh build
-	@$(MAKE) release-build PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=OFF -DPULSE_BENCHMARKS=OFF"
+	@$(MAKE) release-build PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=OFF"
 
 install: build
 	cmake --install build/release --prefix "$(PREFIX)"
@@ -33,7 +33,7 @@ demo:
 	@scripts/install_system.sh build python
 	@scripts/install_python.sh bindings
 	@$(MAKE) -j2 release-build python-packages EXTRA=transformers \
-	  PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=ON -DPULSE_BENCHMARKS=OFF"
+	  PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=ON"
 	PYTHONPATH=python $(VENV)/python examples/demo.py $(if $(MODEL),--model "$$MODEL")
 
 test:
@@ -41,7 +41,7 @@ test:
 	@scripts/install_python.sh bindings
 	@scripts/install_s3_server.sh
 	@$(MAKE) -j2 release-build python-packages EXTRA=test \
-	  PARTS="-DPULSE_TESTS=ON -DPULSE_PYTHON=ON -DPULSE_BENCHMARKS=ON"
+	  PARTS="-DPULSE_TESTS=ON -DPULSE_PYTHON=ON"
 	ctest --preset release
 	$(VENV)/python -m pytest
 

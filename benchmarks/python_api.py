@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 import torch
 from figures import MB, Figure, anonymous_memory, report, seconds
-from states import load, size_of
+from states import load, mapped, size_of
 
 import pulse_rl
 from pulse_rl import _core
@@ -46,13 +46,6 @@ class MemoryWatch:
     def _sample(self) -> None:
         while not self._stop.wait(0.01):
             self._peak = max(self._peak, anonymous_memory())
-
-
-def mapped(folder: Path) -> State:
-    files = sorted(folder.glob("*.safetensors"))
-    if not files:
-        sys.exit(f"{folder} holds no safetensors file")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def ratio(label: str, times: list[float], baseline: list[float], limit: float | None) -> Figure:

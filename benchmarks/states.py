@@ -9,11 +9,15 @@ from safetensors.torch import load_file
 State = dict[str, torch.Tensor]
 
 
-def load(folder: Path) -> State:
+def mapped(folder: Path) -> State:
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         sys.exit(f"{folder} holds no safetensors file")
-    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def load(folder: Path) -> State:
+    return {name: tensor.clone() for name, tensor in mapped(folder).items()}
 
 
 def size_of(state: State) -> int:
