@@ -133,6 +133,11 @@ void Ledger::take_head(History& history, uint64_t newest, View& found) const {
   if (!found.head_is_readable) {
     head.version = newest;
     head.hash = history.stored_hash(newest).value_or(Hash{});
+    // The next manifest will name this hash for ever, so it must not be that of a bad reply.
+    if (History(stream_, {}, history.cancel()).stored_hash(newest) != head.hash) {
+      fail(Code::kUnavailable,
+           "the store gives other bytes each time for the manifest of version {}", newest);
+    }
     head.target = {};
     head.writer.clear();
     return;

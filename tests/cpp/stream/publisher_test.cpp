@@ -268,6 +268,17 @@ TEST_F(Publishing, AnswersDamageInTheStoreWithAFullCopy) {
   EXPECT_EQ(fetch(), models_[4]);
 }
 
+TEST_F(Publishing, NeverTakesBadRepliesForADamagedHead) {
+  publish_versions(2);
+  const Bytes head = *store_->get(keys::manifest(1), {kMiB}, {});
+  store_->set_hook([&](std::string_view, const std::string& key) {
+    if (key != keys::manifest(1)) return;
+    store_->edit([&](auto& objects) { (objects[key] = head)[100 + faults_fired_++] ^= 1; });
+  });
+  EXPECT_TRUE(fails([&] { publish_versions(1); }, Code::kUnavailable, "other bytes each time"));
+  EXPECT_FALSE(store_->size(keys::manifest(2), {}));
+}
+
 TEST_F(Publishing, WarnsOnceWhenPatchesTurnDense) {
   PublisherOptions options;
   options.observer = observer();
