@@ -72,13 +72,14 @@ class Collection {
       if (pin.version < floor_) kept_.add(history_, pin.version, pin.version, reliable);
     }
     uint64_t anchors = 0;
-    for (auto version = inventory_.records.rbegin(); version != inventory_.records.rend();
-         ++version) {
+    const std::vector<uint64_t> newest_first(inventory_.records.rbegin(),
+                                             inventory_.records.rend());
+    for (const uint64_t version : newest_first) {
       if (anchors == report_.policy.anchors || floor_ == 0) break;
-      if (!recorded_copy(*version) || announced_.anchors.contains(*version)) continue;
-      if (history_.manifest(*version)->full() && announced_.patches.contains(*version)) continue;
+      if (!recorded_copy(version) || announced_.anchors.contains(version)) continue;
+      if (history_.manifest(version)->full() && announced_.patches.contains(version)) continue;
       ++anchors;
-      if (*version < floor_) kept_.add(history_, *version, *version, reliable);
+      if (version < floor_) kept_.add(history_, version, version, reliable);
     }
   }
 
