@@ -148,7 +148,7 @@ TEST(Patch, OneMadeInMemoryFitsFilesAndOneMadeFromFilesFitsMemory) {
 
 TEST(Patch, TiedTensorsAreWrittenOnceAndMustStayEqual) {
   const Tensor embed = random_tensor({"embed", Dtype::kI64, {500}}, 1);
-  const auto tied = [](Tensor tensor) {
+  const auto tied = [](const Tensor& tensor) {
     Model model{tensor, tensor};
     model[1].info.name = "head";
     return model;

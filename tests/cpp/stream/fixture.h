@@ -32,7 +32,7 @@ class StreamTest : public ::testing::Test {
   // Publishes the run's next weights, and waits for the commit.
   VersionInfo advance(Publisher& publisher, const VersionOptions& version = {}) {
     const Model next = next_weights();
-    const VersionInfo info = publisher.publish(views(next), packaging_, version)->wait().info;
+    VersionInfo info = publisher.publish(views(next), packaging_, version)->wait().info;
     models_.resize(info.version + 1);
     models_.back() = next;
     return info;

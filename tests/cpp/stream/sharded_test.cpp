@@ -1,5 +1,6 @@
 #include <barrier>
 #include <deque>
+#include <thread>
 
 #include "fixture.h"
 
