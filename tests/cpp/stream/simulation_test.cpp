@@ -1,5 +1,6 @@
 // Two publishers, three readers, two garbage collectors and a pinner share a bad store.
-// PULSE_SCHEDULES and PULSE_FIRST_SCHEDULE choose the seeds.
+// PULSE_SCHEDULES and PULSE_FIRST_SCHEDULE choose the seeds. PULSE_CRASH_STRIDE thins the sweep
+// of crashes, for the sanitizers, under which it is ten times slower.
 #include <malloc.h>
 
 #include "faulty_store.h"
@@ -294,9 +295,10 @@ TEST_F(Simulating, RandomSchedules) {
 // requests.
 TEST_F(Simulating, ACrashAtEveryRequest) {
   const uint64_t seed = setting("PULSE_FIRST_SCHEDULE", 0);
-  uint64_t moment = 0;
-  for (; faults_["crash"] == moment && !HasFailure(); ++moment) play(seed, moment);
-  EXPECT_GT(moment, 200);
+  const uint64_t stride = setting("PULSE_CRASH_STRIDE", 1);
+  uint64_t plays = 0;
+  for (; faults_["crash"] == plays && !HasFailure(); ++plays) play(seed, plays * stride);
+  EXPECT_GT(plays * stride, 200);
 }
 
 }  // namespace
