@@ -181,7 +181,9 @@ class Collection {
       const bool recorded = inventory_.records.contains(version);
       const auto folders = inventory_.anchors.find(version);
       const bool has_data = folders != inventory_.anchors.end();
-      const bool kept = kept_.keeps_anchor(version);
+      // A record can land after its full version has been collected.
+      const bool dangles = version < floor_ && !has_data && !inventory_.patches.contains(version);
+      const bool kept = kept_.keeps_anchor(version) && !dangles;
       if (kept && !has_data) continue;
       const bool buried = is_buried(version);
       if (!buried && (kept || !recorded)) continue;
