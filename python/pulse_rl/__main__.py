@@ -5,19 +5,38 @@ import sys
 from collections.abc import Sequence
 
 from pulse_rl import __version__
+from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.integrations import follow_command
+
+# Each has DESCRIPTION, add_arguments and run, and imports PyTorch only inside run.
+_COMMANDS = {
+    "follow": follow_command,
+}
+_EXTRAS = {"torch": "rl", "transformers": "rl", "matplotlib": "plots"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pulse-rl", description="PULSE's commands for RL runs.")
     parser.add_argument("--version", action="version", version=f"pulse-rl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = follow_command.DESCRIPTION
-    follow = commands.add_parser("follow", help=summary, description=summary)
-    follow_command.add_arguments(follow)
-    follow.set_defaults(run=follow_command.run)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.DESCRIPTION, description=module.DESCRIPTION)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    return int(args.run(args))
+    try:
+        return int(args.run(args))
+    except (PulseError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgumentError) else 1
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        advice = f"pip install 'pulse-rl[{_EXTRAS[error.name]}]'"
+        print(f"error: this command needs {error.name}: {advice}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 1
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ import json
 import logging
 import os
 import signal
-import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
-from pulse_rl.errors import CancelledError, InvalidArgumentError, PulseError
+from pulse_rl.errors import CancelledError, InvalidArgumentError
 from pulse_rl.integrations._servers import InFlight
 from pulse_rl.integrations.follower import Follower
 from pulse_rl.records import VersionInfo
@@ -67,9 +66,6 @@ def run(args: argparse.Namespace) -> int:
         _follow(args)
     except (KeyboardInterrupt, CancelledError):
         return 1 if args.once else 0
-    except (PulseError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InvalidArgumentError) else 1
     return 0
 
 
