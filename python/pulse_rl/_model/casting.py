@@ -50,7 +50,7 @@ class Casting:
         dtype = "BF16" if masters else self.dtype
         if dtype is None:
             return weights
-        in_f32 = _kept_in_f32(model, dtype)
+        in_f32 = kept_in_f32(model, dtype)
         return {
             name: weight
             if weight.is_buffer or (in_f32 is not None and in_f32.search(name))
@@ -80,7 +80,7 @@ class Casting:
         return replace(weight, cast=dtype)
 
 
-def _kept_in_f32(model: Any, dtype: str) -> re.Pattern[str] | None:
+def kept_in_f32(model: Any, dtype: str) -> re.Pattern[str] | None:
     """The layers that `from_pretrained` leaves in F32 when it is asked for `dtype`."""
     layers = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == "F16":

@@ -1,0 +1,83 @@
+"""A run's checkpoints: folders that `from_pretrained` loads, each whole or absent."""
+
+import os
+import pickle
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pulse_rl.errors import CorruptError, UnsupportedError
+from pulse_rl.rl.learner import Learner
+
+_FORMAT = 1
+# `pulse publish` and `pulse analyze` know to leave out a file of this name.
+_STATE_FILE = "optimizer.pt"
+_NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+
+
+class Checkpoints:
+    """The `checkpoint-N` folders of one folder, which one process writes at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def steps(self) -> list[int]:
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("checkpoint-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, step: int, learner: Learner, extra: dict[str, Any]) -> None:
+        """`extra` holds tensors and plain values, and comes back from `load`."""
+        partial = self._empty_scratch()
+        learner.policy.stored.save_pretrained(partial)
+        learner.policy.tokenizer.save_pretrained(partial)
+        state = {"format": _FORMAT, "optimizer": learner.optimizer.state_dict(), "extra": extra}
+        try:
+            torch.save(state, partial / _STATE_FILE)
+        except RuntimeError as error:
+            raise OSError(f"cannot write {partial}; is the disk full? {error}") from error
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        partial.rename(self._path(step))
+        _sync(self._folder)
+
+    def load(self, step: int, learner: Learner) -> dict[str, Any]:
+        path = self._path(step) / _STATE_FILE
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise CorruptError(
+                f"cannot read {path}; move {path.parent} away to resume from an earlier step"
+            ) from error
+        if state.get("format") != _FORMAT:
+            raise UnsupportedError(f"{path} has format {state.get('format')}; upgrade pulse-rl")
+        learner.policy.load_weights(path.parent)
+        learner.optimizer.load_state_dict(state["optimizer"])
+        return dict(state["extra"])
+
+    def keep_newest(self, count: int) -> None:
+        """0 keeps them all."""
+        for step in self.steps()[:-count]:
+            self.remove(step)
+
+    def remove(self, step: int) -> None:
+        # A half-deleted folder must not keep a checkpoint's name.
+        shutil.rmtree(self._path(step).rename(self._empty_scratch()))
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"checkpoint-{step}"
+
+    def _empty_scratch(self) -> Path:
+        scratch = self._folder / ".checkpoint.partial"
+        shutil.rmtree(scratch, ignore_errors=True)
+        return scratch
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
