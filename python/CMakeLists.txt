@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(pulse_python NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(pulse_python PRIVATE pulse)
+target_link_libraries(pulse_python PRIVATE pulse_internal)
 # Other extensions in the process may hold their own copies of the static libraries.
 target_link_options(pulse_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(nanobind-static PRIVATE -w)

@@ -13,4 +13,5 @@ NB_MODULE(_core, module) {
   bind_streams(module);
   bind_publisher(module);
   bind_readers(module);
+  bind_store(module);
 }

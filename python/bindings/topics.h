@@ -11,5 +11,6 @@ void bind_patches(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_readers(nb::module_& module);
+void bind_store(nb::module_& module);
 
 }  // namespace pulse::python
