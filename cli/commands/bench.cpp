@@ -6,7 +6,7 @@
 namespace pulse::cli {
 namespace {
 
-constexpr const char* kRow = "{:10}  {:>8}  {:>7}  {:>11}  {:>16}  {:>16}  {:>16}  {:>7}";
+constexpr const char* kCodecRow = "{:10}  {:>8}  {:>7}  {:>11}  {:>16}  {:>16}  {:>16}  {:>7}";
 
 double bits_per_change(const CodecTrial& entry, const Trial& trial) {
   return ratio(8 * entry.bytes, trial.counts.changed);
@@ -60,11 +60,11 @@ std::vector<std::string> describe(const Trial& trial, unsigned rounds) {
           "memcmp {}, memcpy {}; each multiple is of memcmp, and apply is stage plus commit",
           time_text(trial.memcmp), time_text(trial.memcpy)),
       "",
-      fmt::format(kRow, "CODEC", "SIZE", "SMALLER", "BITS/CHANGE", "DIFF", "STAGE", "COMMIT",
+      fmt::format(kCodecRow, "CODEC", "SIZE", "SMALLER", "BITS/CHANGE", "DIFF", "STAGE", "COMMIT",
                   "APPLY")};
   for (const CodecTrial& entry : trial.codecs) {
     lines.push_back(fmt::format(
-        kRow, codec_name(entry.codec), size_text(entry.bytes),
+        kCodecRow, codec_name(entry.codec), size_text(entry.bytes),
         fmt::format("{:.1f}x", ratio(trial.counts.dense_bytes, entry.bytes)),
         trial.counts.changed == 0 ? "-" : fmt::format("{:.2f}", bits_per_change(entry, trial)),
         cell(entry.diff), cell(entry.stage), cell(entry.commit),

@@ -7,20 +7,20 @@ namespace pulse::codec {
 namespace {
 
 // What the chunks of one dtype share.
-struct Model {
+struct DecodingModel {
   uint32_t lowest_window = 0;
   uint32_t window_range = 0;
   std::vector<std::unique_ptr<ListDecoder>>
       tables;  // From the lowest window; null if nothing changed.
 };
 
-Model read_model(LaneFormat format, BitReader& in) {
+DecodingModel read_model(LaneFormat format, BitReader& in) {
   const uint32_t lowest = in.read(format.exponent_bits);
   const uint32_t highest = in.read(format.exponent_bits);
   if (lowest > highest || highest + class_count(format) > exponent_count(format)) {
     fail(Code::kCorrupt, "a group's exponent windows run from {} to {}", lowest, highest);
   }
-  Model model{lowest, highest - lowest};
+  DecodingModel model{lowest, highest - lowest};
   model.tables.resize(model.window_range + class_count(format));
   for (std::unique_ptr<ListDecoder>& tables : model.tables) {
     if (in.read(1) == 0) continue;
@@ -54,7 +54,7 @@ class ContextDecoder final : public SparseDecoder {
   ContextDecoder(ByteView section, std::span<const SparseChunk> chunks) {
     BitReader tables(section);
     for (const SparseChunk& chunk : chunks) {
-      Model& model = models_.at(static_cast<size_t>(chunk.shape.dtype));
+      DecodingModel& model = models_.at(static_cast<size_t>(chunk.shape.dtype));
       if (model.tables.empty()) model = read_model(lane_format(chunk.shape.dtype), tables);
     }
     ByteReader in(section, "a context group");
@@ -67,7 +67,7 @@ class ContextDecoder final : public SparseDecoder {
   Changes decode(size_t index, ByteView before, Workspace::Buffers& buffers) const override {
     const Chunk& chunk = chunks_[index];
     const LaneFormat format = lane_format(chunk.dtype);
-    const Model& model = models_[static_cast<size_t>(chunk.dtype)];
+    const DecodingModel& model = models_[static_cast<size_t>(chunk.dtype)];
     const Kernels& simd = kernels();
 
     BitReader in(chunk.stream);
@@ -113,7 +113,7 @@ class ContextDecoder final : public SparseDecoder {
     ByteView stream;
   };
 
-  std::array<Model, kDtypeCount> models_;
+  std::array<DecodingModel, kDtypeCount> models_;
   std::vector<Chunk> chunks_;
 };
 

@@ -46,7 +46,7 @@ struct Chunk {
 };
 
 // What the chunks of one dtype share. The vectors go by exponent.
-struct Model {
+struct EncodingModel {
   Dtype dtype = Dtype::kU8;
   uint32_t lowest_window = UINT32_MAX;
   uint32_t highest_window = 0;
@@ -82,7 +82,7 @@ class ContextEncoder final : public SparseEncoder {
   }
 
   void accept(ChunkShape /*shape*/, const ChangeList& changes) override {
-    Model& model = model_of(chunk_.dtype);
+    EncodingModel& model = model_of(chunk_.dtype);
     model.lowest_window = std::min(model.lowest_window, chunk_.window);
     model.highest_window = std::max(model.highest_window, chunk_.window);
     for (uint32_t c = 0; c < class_count(lane_format(chunk_.dtype)); ++c) {
@@ -98,7 +98,7 @@ class ContextEncoder final : public SparseEncoder {
 
   std::vector<uint32_t> finish(ByteWriter& out) override {
     BitWriter tables;
-    for (Model& model : models_) write_tables(model, tables);
+    for (EncodingModel& model : models_) write_tables(model, tables);
     out.raw(tables.view());
 
     // A change takes at most 66 bits, and a chunk's own fields under 32 bytes.
@@ -132,18 +132,18 @@ class ContextEncoder final : public SparseEncoder {
     return bits / 8 + 3;  // With the states that open the stream.
   }
 
-  Model& model_of(Dtype dtype) {
-    for (Model& model : models_) {
+  EncodingModel& model_of(Dtype dtype) {
+    for (EncodingModel& model : models_) {
       if (model.dtype == dtype) return model;
     }
-    Model& model = models_.emplace_back();
+    EncodingModel& model = models_.emplace_back();
     model.dtype = dtype;
     model.statistics.resize(exponent_count(lane_format(dtype)));
     model.tables.resize(model.statistics.size());
     return model;
   }
 
-  static void write_tables(Model& model, BitWriter& out) {
+  static void write_tables(EncodingModel& model, BitWriter& out) {
     const LaneFormat format = lane_format(model.dtype);
     out.write(model.lowest_window, format.exponent_bits);
     out.write(model.highest_window, format.exponent_bits);
@@ -164,7 +164,7 @@ class ContextEncoder final : public SparseEncoder {
   // Codes the records that end at `records_end`, which moves back over them, into the bytes that
   // end at `end`. Returns the first of those.
   uint8_t* write_stream(const Chunk& chunk, const Record*& records_end, uint8_t* end) {
-    const Model& model = model_of(chunk.dtype);
+    const EncodingModel& model = model_of(chunk.dtype);
     StreamWriter out{BackwardBitWriter(end)};
     for (uint32_t c = class_count(lane_format(chunk.dtype)); c-- > 0;) {
       const ListEncoder* tables = model.tables[chunk.window + c].get();
@@ -189,7 +189,7 @@ class ContextEncoder final : public SparseEncoder {
   Chunk chunk_;
   ClassStatistics statistics_;
 
-  std::vector<Model> models_;
+  std::vector<EncodingModel> models_;
   std::vector<Chunk> chunks_;
   std::vector<Record> records_;
   size_t record_count_ = 0;

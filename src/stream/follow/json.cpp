@@ -8,6 +8,7 @@
 namespace pulse {
 namespace {
 
+using State = FollowerStatus::State;
 using Json = nlohmann::ordered_json;
 
 std::string one_ascii_line(const Json& json) {
@@ -22,7 +23,6 @@ Json or_null(const std::optional<T>& value) {
 }
 
 std::string_view state_name(FollowerStatus::State state) {
-  using State = FollowerStatus::State;
   switch (state) {
     case State::kStarting:
       return "starting";
