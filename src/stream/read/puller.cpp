@@ -22,8 +22,9 @@ std::unique_ptr<Checkpoint> try_open(const fs::path& folder,
 // What the folder has now.
 struct Contents {
   std::unique_ptr<Checkpoint> checkpoint;
-  bool pulled = false;   // An earlier pull made it.
-  bool as_held = false;  // Its headers and side files are those of the held version.
+  bool pulled = false;    // An earlier pull made it.
+  bool recorded = false;  // That pull's record can be read.
+  bool as_held = false;   // Its headers and side files are those of the held version.
 };
 
 Contents read_contents(const TargetFolder& folder, const std::optional<Position>& held) {
@@ -31,6 +32,7 @@ Contents read_contents(const TargetFolder& folder, const std::optional<Position>
   Contents contents;
   contents.pulled = fs::exists(folder.path() / kRecordName, absent);
   std::optional<TargetFolder::Record> record = folder.record();
+  contents.recorded = record.has_value();
   if (!record) {
     contents.checkpoint = try_open(folder.path(), std::nullopt);
     return contents;
@@ -79,7 +81,7 @@ struct Puller::Impl {
 
     const Contents contents = read_contents(*folder, held);
     const Checkpoint* present = contents.checkpoint.get();
-    const bool damaged = held ? !contents.as_held : contents.pulled && !folder->record();
+    const bool damaged = held ? !contents.as_held : contents.pulled && !contents.recorded;
     if (damaged) {
       options.observer.warn(fmt::format("files in {} are missing or damaged, and will be replaced",
                                         quote(folder->path().string())));
@@ -88,7 +90,7 @@ struct Puller::Impl {
     if (contents.as_held) {
       journey.hold({*held, present->layout(), present});
     } else if (present != nullptr && journey.try_seed(*present)) {
-      if (!folder->record()) claim_copy(*folder, *present->layout(), *journey.holding()->layout);
+      if (!contents.recorded) claim_copy(*folder, *present->layout(), *journey.holding()->layout);
     } else if (!options.seed.empty()) {
       seed = Checkpoint::open(options.seed, {});
       journey.use_seed(*seed, options.seed);
@@ -111,6 +113,11 @@ struct Puller::Impl {
         writer->write(window.tensor, window.begin, bytes);
       });
       writer->finish();
+      if (!target->sha256) {
+        journey.check_arrival(replay, proof.crcs);
+        return;
+      }
+      // A SHA-256 reads the weights again, which the files give without a second decoding.
       journey.check_arrival(
           *Checkpoint::open(staged, {"", describe_checkpoint(*replay.layout(), {}).files}),
           proof.crcs);
