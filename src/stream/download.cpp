@@ -140,6 +140,10 @@ void Download::fetch(Object& object) {
   options_.observer.progress({"download", arrived_ += object.expected.bytes, total_});
 }
 
+void Download::check_decodes_to(const Hash& digest, const RunOptions& run) const {
+  check_result(*replay_, replay_all(*replay_, run, nullptr).crcs, digest, {}, run);
+}
+
 void Download::wait() {
   for (Object& object : objects_) as_link(object.link, [&] { start(object).wait(stop_); });
 }

@@ -50,6 +50,8 @@ class Download {
   [[nodiscard]] const Replay& replay() const { return *replay_; }
   // Returns once every object is here and has its hash.
   void wait();
+  // Decodes it all and keeps nothing. Throws kCorrupt unless the weights have this digest.
+  void check_decodes_to(const Hash& digest, const RunOptions& run) const;
 
   [[nodiscard]] uint64_t bytes() const { return fetched_; }
   [[nodiscard]] std::chrono::steady_clock::time_point last_arrival() const { return last_arrival_; }

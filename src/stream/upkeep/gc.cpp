@@ -114,8 +114,7 @@ class Collection {
     try {
       const Download download(history_.stream(), {leg}, nullptr, nullptr,
                               {spool_folder({}), {}, false, run_.observer}, run_.cancel);
-      check_result(download.replay(), replay_all(download.replay(), run_, nullptr).crcs,
-                   leg.target.weights, {}, run_);
+      download.check_decodes_to(leg.target.weights, run_);
       return true;
     } catch (const Error& error) {
       if (!is_damage(error)) throw;

@@ -122,12 +122,11 @@ class Audit {
     const std::unique_ptr<Weights> base = start ? mirror_.weights(start) : nullptr;
     const Download download(history_.stream(), {leg}, start, base.get(), {spool_folder({})},
                             run_.cancel);
-    const Replay& replay = download.replay();
     if (restored_) {
       // The patch has brought the mirror here, and a bad anchor must not spoil it.
-      check_result(replay, replay_all(replay, quiet_, nullptr).crcs, leg.target.weights, {},
-                   quiet_);
+      download.check_decodes_to(leg.target.weights, quiet_);
     } else {
+      const Replay& replay = download.replay();
       const std::vector<uint64_t> crcs = overwrite_mirror(mirror_, replay, quiet_);
       check_result(*mirror_.weights(replay.layout()), crcs, leg.target.weights, last_->sha256,
                    quiet_);
