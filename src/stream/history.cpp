@@ -100,8 +100,18 @@ void History::prefetch(uint64_t first, uint64_t last) {
                [&](unsigned, size_t item) { exists(unread[item]); });
 }
 
-void History::forget_below(uint64_t version) {
+void History::read_ahead_up(uint64_t version, uint64_t first, uint64_t last) {
+  constexpr uint64_t kBatch = 256;
+  if ((version - first) % kBatch != 0) return;
   entries_.erase(entries_.begin(), entries_.lower_bound(version));
+  prefetch(version, std::min(last, version + kBatch - 1));
+}
+
+void History::read_ahead_down(uint64_t version, uint64_t top, uint64_t singles,
+                              const std::function<uint64_t()>& likely_end) {
+  constexpr uint64_t kBatch = 32;
+  if ((top - version) % kBatch != singles) return;
+  prefetch(std::max(likely_end(), version - std::min(version, kBatch - 1)), version);
 }
 
 std::optional<Hash> History::stored_hash(uint64_t version) {

@@ -29,8 +29,13 @@ class History {
   ManifestPtr manifest(uint64_t version);
   // Reads manifests side by side. Failures are left for `manifest` to throw.
   void prefetch(uint64_t first, uint64_t last);
-  // Frees the manifests below `version`.
-  void forget_below(uint64_t version);
+  // For each `version` of a walk up from `first` to `last`: reads a batch when one is due, and
+  // frees the manifests that are behind.
+  void read_ahead_up(uint64_t version, uint64_t first, uint64_t last);
+  // The same for a walk down from `top`, which frees nothing. Many such walks are short, so batches
+  // start after `singles` versions. `likely_end` is asked only when one is due.
+  void read_ahead_down(uint64_t version, uint64_t top, uint64_t singles,
+                       const std::function<uint64_t()>& likely_end);
   // Of the stored bytes, whatever they are. Empty if they are absent.
   std::optional<Hash> stored_hash(uint64_t version);
 

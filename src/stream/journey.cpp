@@ -20,7 +20,6 @@ Journey::Journey(History& history, ManifestPtr target, DownloadOptions download,
 }
 
 ManifestPtr Journey::find_version_with(const Hash& digest) {
-  constexpr uint64_t kReadAhead = 32;
   const uint64_t oldest = target_->last_full;
   try {
     ManifestPtr manifest = target_;
@@ -32,8 +31,8 @@ ManifestPtr Journey::find_version_with(const Hash& digest) {
           target_->anchor.bytes + target_->patch_bytes - target_->anchor.patch_bytes;
       if (cost > anchor_cost) {
         next = oldest;  // The base model is worth a look, in case no anchor works.
-      } else if ((target_->version - next) % kReadAhead == 2) {
-        history_.prefetch(std::max(oldest, next - std::min(next, kReadAhead - 1)), next);
+      } else {
+        history_.read_ahead_down(next, target_->version, /*singles=*/2, [&] { return oldest; });
       }
       manifest = history_.manifest(next);
     }

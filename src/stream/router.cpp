@@ -45,15 +45,12 @@ std::optional<uint64_t> Router::anchor_bytes(uint64_t version) {
 }
 
 std::optional<Route> Router::plan(const Manifest& target, const std::optional<Position>& held) {
-  constexpr uint64_t kReadAhead = 32;
   Atlas atlas;
   atlas.anchor_bytes = [&](uint64_t version) { return anchor_bytes(version); };
   atlas.step = [&](uint64_t version) -> std::optional<Atlas::Step> {
-    if (version != target.version && (target.version - version) % kReadAhead == 1) {
-      // The walk most likely ends at the anchor that the later version knew of.
-      const uint64_t likely_end = history_.manifest(version + 1)->anchor.version;
-      history_.prefetch(std::max(likely_end, version - std::min(version, kReadAhead - 1)), version);
-    }
+    // The walk most likely ends at the anchor that the later version knew of.
+    history_.read_ahead_down(version, target.version, /*singles=*/1,
+                             [&] { return history_.manifest(version + 1)->anchor.version; });
     const ManifestPtr manifest = usable_manifest(version);
     if (!manifest) return std::nullopt;
     Atlas::Step step{manifest->full(), manifest->may_have_anchor()};

@@ -4,7 +4,6 @@ namespace pulse {
 
 void read_log(const Stream& stream, const Trust& trust, std::optional<uint64_t> last,
               const std::function<void(const LogEntry&)>& visit, const RunOptions& run) {
-  constexpr uint64_t kBatch = 256;
   History history(stream, trust, run.cancel);
   const ManifestPtr head = history.head();
   const auto warn = [&](const Error& error) { run.observer.warn(error.what()); };
@@ -13,10 +12,7 @@ void read_log(const Stream& stream, const Trust& trust, std::optional<uint64_t> 
   const uint64_t first = head->version + 1 - std::min(head->version + 1, last.value_or(UINT64_MAX));
   for (uint64_t version = first; version <= head->version; ++version) {
     run.cancel.check();
-    if ((version - first) % kBatch == 0) {
-      history.forget_below(version);
-      history.prefetch(version, std::min(head->version, version + kBatch - 1));
-    }
+    history.read_ahead_up(version, first, head->version);
     const ManifestPtr manifest = history.manifest(version);
     LogEntry entry{manifest->info()};
     if (const auto names = pins.find(version); names != pins.end()) entry.pins = names->second;

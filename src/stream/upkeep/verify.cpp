@@ -17,17 +17,13 @@ class Audit {
         mirror_(Mirror::Backing::kTemporaryFiles, spool_folder({}), run) {}
 
   StreamCheck run() {
-    constexpr uint64_t kBatch = 256;
     const std::optional<uint64_t> newest = history_.newest();
     if (!newest) history_.fail_no_stream();
     head_ = *newest;
     check_.versions = head_ + 1;
     read_floor();
     for (uint64_t version = 0; version <= head_; ++version) {
-      if (version % kBatch == 0) {
-        history_.forget_below(version);
-        history_.prefetch(version, std::min(head_, version + kBatch - 1));
-      }
+      history_.read_ahead_up(version, 0, head_);
       visit(version);
       run_.observer.progress({"verify", check_.bytes, 0});
     }
