@@ -10,6 +10,10 @@
 namespace pulse {
 namespace {
 
+[[noreturn]] void fail_forked() {
+  fail(Code::kInvalidArgument, "a publisher cannot be used in a forked child; make a new one");
+}
+
 PublisherOptions checked(PublisherOptions options, const Stream& stream) {
   check_options(options);
   require_writable(*stream.access().store, "publish to");
@@ -69,8 +73,7 @@ Ledger* Publisher::Impl::open_state() {
 }
 
 void Publisher::Impl::check_usable() const {
-  if (::getpid() != process)
-    fail(Code::kInvalidArgument, "a publisher cannot be used in a forked child; make a new one");
+  if (::getpid() != process) fail_forked();
   if (closed) fail(Code::kInvalidArgument, "the publisher is closed");
   if (drafting) fail(Code::kInvalidArgument, "the publisher is in the middle of a version");
 }
@@ -167,8 +170,11 @@ Receipt Publisher::publish_checkpoint(const fs::path& checkpoint, const VersionO
 }
 
 void Publisher::flush(const Cancel& cancel) {
-  if (!impl_->closed && !impl_->drafting) impl_->check_usable();
-  if (impl_->closed || ::getpid() != impl_->process) return;
+  if (impl_->closed) return;
+  if (::getpid() != impl_->process) {
+    if (impl_->drafting) return;
+    fail_forked();
+  }
   const std::exception_ptr version_failure = impl_->outbox.drain(cancel);
   const std::exception_ptr anchor_failure = impl_->outbox.finish_upkeep(cancel);
   if (version_failure) std::rethrow_exception(version_failure);
