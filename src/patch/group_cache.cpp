@@ -17,7 +17,7 @@ uint64_t memory_cost(const GroupEntry& entry) {
          (unpacks ? std::min(kMostUnpacked, entry.bytes * kUnpackedFactor) : 0);
 }
 
-std::shared_ptr<const OpenGroup> load(const Link& link, const Link::Group& place) {
+std::shared_ptr<const OpenGroup> open_group(const Link& link, const Link::Group& place) {
   const Layout& layout = *link.geometry;
   auto group = std::make_shared<OpenGroup>();
   std::vector<codec::ChunkShape> shapes;
@@ -54,7 +54,7 @@ const OpenGroup::Chunk* OpenGroup::chunk_at(uint64_t position) const {
 std::shared_ptr<const OpenGroup> GroupCache::open(const Link& link, size_t group) {
   const std::shared_ptr<Slot> slot = slot_for(*link.groups[group].entry);
   const std::lock_guard lock(slot->loading);
-  if (!slot->group) slot->group = load(link, link.groups[group]);
+  if (!slot->group) slot->group = open_group(link, link.groups[group]);
   return slot->group;
 }
 
