@@ -23,6 +23,7 @@ class Command {
 };
 
 // One for each file in commands/.
+std::unique_ptr<Command> make_analyze();
 std::unique_ptr<Command> make_apply();
 std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_diff();
@@ -32,6 +33,7 @@ std::unique_ptr<Command> make_info();
 std::unique_ptr<Command> make_keygen();
 std::unique_ptr<Command> make_log();
 std::unique_ptr<Command> make_pin();
+std::unique_ptr<Command> make_plan();
 std::unique_ptr<Command> make_publish();
 std::unique_ptr<Command> make_pull();
 std::unique_ptr<Command> make_unpin();

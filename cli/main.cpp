@@ -15,7 +15,7 @@ void dispatch(const std::vector<std::string>& words, Console& console) {
   std::vector<std::unique_ptr<Command>> commands;
   for (const auto make :
        {make_diff, make_apply, make_info, make_publish, make_pull, make_log, make_verify, make_gc,
-        make_pin, make_unpin, make_keygen, make_doctor, make_bench}) {
+        make_pin, make_unpin, make_keygen, make_doctor, make_analyze, make_plan, make_bench}) {
     commands.push_back(make());
   }
   const Invocation invocation = parse(words, commands);

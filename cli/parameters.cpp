@@ -26,6 +26,10 @@ Parameter operands(const char* name, const char* help, Setter set) {
   return {Parameter::Kind::kOperands, name, "", help, std::move(set)};
 }
 
+Parameter any_operands(const char* name, const char* help, Setter set) {
+  return {Parameter::Kind::kAnyOperands, name, "", help, std::move(set)};
+}
+
 Parameter flag(const char* names, const char* help, bool& given) {
   return {Parameter::Kind::kFlag, names, "", help, [&given](const std::string&) { given = true; }};
 }

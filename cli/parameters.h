@@ -11,7 +11,15 @@ namespace pulse::cli {
 using Setter = std::function<void(const std::string&)>;
 
 struct Parameter {
-  enum class Kind : uint8_t { kOperand, kOperands, kFlag, kOption, kRequired, kRepeated };
+  enum class Kind : uint8_t {
+    kOperand,
+    kOperands,
+    kAnyOperands,
+    kFlag,
+    kOption,
+    kRequired,
+    kRepeated
+  };
 
   Kind kind = Kind::kFlag;
   std::string names;  // "OLD", or "-o,--output".
@@ -21,7 +29,8 @@ struct Parameter {
 };
 
 Parameter operand(const char* name, const char* help, Setter set);
-Parameter operands(const char* name, const char* help, Setter set);  // One or more.
+Parameter operands(const char* name, const char* help, Setter set);      // One or more.
+Parameter any_operands(const char* name, const char* help, Setter set);  // Or none.
 Parameter flag(const char* names, const char* help, bool& given);
 Parameter option(const char* names, const char* placeholder, const char* help, Setter set);
 Parameter required(Parameter option);

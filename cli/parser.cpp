@@ -52,8 +52,10 @@ void declare(CLI::App& app, const Parameter& parameter) {
   };
   CLI::Option* option = app.add_option(parameter.names, set_all, parameter.help);
   option->type_name(parameter.placeholder);
-  option->required(parameter.kind != Kind::kOption && parameter.kind != Kind::kRepeated);
-  if (parameter.kind == Kind::kOperands) option->expected(1, -1)->allow_extra_args();
+  option->required(parameter.kind == Kind::kOperand || parameter.kind == Kind::kOperands ||
+                   parameter.kind == Kind::kRequired);
+  if (parameter.kind == Kind::kOperands || parameter.kind == Kind::kAnyOperands)
+    option->expected(1, -1)->allow_extra_args();
   if (parameter.kind == Kind::kRepeated) option->take_all();
 }
 

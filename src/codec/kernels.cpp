@@ -8,6 +8,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "codec/exponents-inl.h"
 #include "codec/flips-inl.h"
 #include "codec/lists-inl.h"
 #include "codec/planes-inl.h"
@@ -51,6 +52,12 @@ Kernels list_kernels() {
           [](LaneFormat format, const uint8_t* const* planes, MutableByteView lanes) {
             with_lane_type(format.bytes, [&](auto lane) {
               join_lanes<decltype(lane)>(plane_rotation(format), planes, lanes);
+            });
+          },
+      .count_exponents =
+          [](LaneFormat format, ByteView lanes, ExponentCounts& counts) {
+            with_lane_type(format.bytes, [&](auto lane) {
+              count_exponents<decltype(lane)>(format, lanes, counts);
             });
           },
   };

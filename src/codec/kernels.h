@@ -17,6 +17,7 @@ constexpr size_t kMaxBlocks = kChunkBytes / kBlockLanes;
 // A number for each lane of a chunk, and room for a kernel to read a little past the last.
 using LaneArray = std::array<uint32_t, kChunkBytes + kWordLanes>;
 using ClassCounts = std::array<uint32_t, kClasses>;
+using ExponentCounts = std::array<uint64_t, 256>;
 
 // The lanes that differ between two chunks, in ascending order.
 struct ChangeList {
@@ -82,6 +83,9 @@ struct Kernels {
   // Planes follow one another, from the lanes' least significant byte up.
   void (*split_planes)(LaneFormat format, ByteView lanes, uint8_t* planes);
   void (*join_planes)(LaneFormat format, const uint8_t* const* planes, MutableByteView lanes);
+
+  // Adds one for each lane, at its exponent field.
+  void (*count_exponents)(LaneFormat format, ByteView lanes, ExponentCounts& counts);
 };
 
 struct SimdTarget {

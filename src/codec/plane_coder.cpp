@@ -49,15 +49,24 @@ size_t PlaneWriter::compress_lz4(ByteView plane) {
                                                   static_cast<int>(plane.size()), bound));
 }
 
+ByteView PlaneWriter::pack(Compressor compressor, ByteView plane) {
+  const size_t size = compressor == Compressor::kZstd ? compress_zstd(plane) : compress_lz4(plane);
+  return {packed_.data(), size + 2 < plane.size() ? size : 0};
+}
+
 void PlaneWriter::write(Compressor compressor, ByteView plane, ByteWriter& out) {
   if (plane.empty()) return;
-  const size_t size = compressor == Compressor::kZstd ? compress_zstd(plane) : compress_lz4(plane);
-  if (size != 0 && size + 2 < plane.size()) {
-    out.sized({packed_.data(), size});
-  } else {
-    out.varint(0);
-    out.raw(plane);
-  }
+  const ByteView packed = pack(compressor, plane);
+  out.varint(packed.size());
+  out.raw(packed.empty() ? plane : packed);
+}
+
+size_t PlaneWriter::size(Compressor compressor, ByteView plane) {
+  if (plane.empty()) return 0;
+  const ByteView packed = pack(compressor, plane);
+  ByteWriter length;
+  length.varint(packed.size());
+  return length.size() + (packed.empty() ? plane : packed).size();
 }
 
 const uint8_t* PlaneReader::read(Compressor compressor, ByteReader& in, MutableByteView space) {

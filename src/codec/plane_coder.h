@@ -20,8 +20,12 @@ struct FreeZstd {
 class PlaneWriter {
  public:
   void write(Compressor compressor, ByteView plane, ByteWriter& out);
+  // How many bytes `write` would add.
+  size_t size(Compressor compressor, ByteView plane);
 
  private:
+  // Empty if the plane is better stored raw.
+  ByteView pack(Compressor compressor, ByteView plane);
   size_t compress_zstd(ByteView plane);
   size_t compress_lz4(ByteView plane);
 

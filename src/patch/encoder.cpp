@@ -4,13 +4,10 @@
 #include <mutex>
 
 #include "base/parallel.h"
+#include "patch/task_cost.h"
 
 namespace pulse {
 namespace {
-
-// One thread's share, and the most that one set of code tables serves.
-constexpr uint64_t kTaskCost = 32 * kMiB;
-constexpr uint64_t kDenseCostFactor = 4;  // A dense chunk is slower, and has no tables to share.
 
 // Lets tasks that run at once take one step each in their order.
 class Turns {
@@ -104,10 +101,7 @@ void PatchEncoder::add(std::span<const Segment> segments) {
     for (uint64_t at = whole.begin, end = 0; at < whole.end; at = end) {
       end = next_edge(at, kCellBytes, whole.end);
       tasks.back().push_back({&segment, {whole.tensor, at, end}});
-      open_cost_ += (end - at) * (segment.before ? 1 : kDenseCostFactor);
-      if (open_cost_ < kTaskCost) continue;
-      open_cost_ = 0;
-      tasks.emplace_back();
+      if (ends_task(open_cost_, end - at, segment.before != nullptr)) tasks.emplace_back();
     }
   }
 

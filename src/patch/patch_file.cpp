@@ -109,6 +109,10 @@ OpenPatch OpenPatch::of_file(const fs::path& path, const Cancel& cancel) {
   return with_context(quote(path.string()), [&] { return open_patch(size, read, cancel); });
 }
 
+uint64_t patch_file_bytes(const PatchIndex& index) {
+  return index.part_bytes() + index.encode().size() + kTrailerBytes;
+}
+
 PatchInfo describe_patch(const PatchIndex& index, uint64_t bytes) {
   PatchInfo info{kFormatVersion, index.codec, bytes, index.counts};
   if (index.base) info.base_digest = to_hex(index.base->weights);

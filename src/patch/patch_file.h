@@ -23,6 +23,9 @@ struct OpenPatch {
   static OpenPatch of_file(const fs::path& path, const Cancel& cancel);
 };
 
+// The size of the patch that has this index.
+uint64_t patch_file_bytes(const PatchIndex& index);
+
 PatchInfo describe_patch(const PatchIndex& index, uint64_t bytes);
 
 }  // namespace pulse

@@ -22,6 +22,8 @@ COMMANDS = [
     "unpin",
     "keygen",
     "doctor",
+    "analyze",
+    "plan",
     "bench",
 ]
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"

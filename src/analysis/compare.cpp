@@ -1,0 +1,224 @@
+#include "analysis/compare.h"
+
+#include "analysis/paper_patch.h"
+#include "base/parallel.h"
+#include "codec/group_frame.h"
+#include "patch/encoder.h"
+#include "patch/patch_file.h"
+#include "patch/task_cost.h"
+
+namespace pulse {
+namespace {
+
+constexpr std::array kSparseCodecs = {Codec::kContext, Codec::kValues, Codec::kValuesLz4};
+// The paper compresses a tensor at a time; this bounds the memory for a dense one.
+constexpr size_t kPaperFrameChanges = 512 * kKiB;
+
+template <typename Visit>
+void for_each_chunk(const Range& range, const Visit& visit) {
+  for (uint64_t at = range.begin, end = 0; at < range.end; at = end) {
+    end = next_edge(at, kCellBytes, range.end);
+    visit(Range{range.tensor, at, end});
+  }
+}
+
+// Cuts chunks into groups as the encoder does, and keeps only their index entries.
+class GroupSizer {
+ public:
+  GroupSizer(const Layout& layout, Codec codec)
+      : frame(codec_id(codec)), layout_(layout), codec_(codec) {}
+
+  void added(const Range& chunk) {
+    chunks_.push_back(chunk);
+    if (frame.full()) close();
+  }
+  void close() {
+    if (chunks_.empty()) return;
+    groups_.push_back(group_entry(layout_, codec_, chunks_, frame.finish().size()));
+    chunks_.clear();
+  }
+  std::vector<GroupEntry> take_groups() {
+    close();
+    return std::exchange(groups_, {});
+  }
+
+  codec::GroupFrame frame;
+
+ private:
+  const Layout& layout_;
+  Codec codec_;
+  std::vector<Range> chunks_;
+  std::vector<GroupEntry> groups_;
+};
+
+// The encoder's task, so that code tables are shared among the same chunks.
+struct Task {
+  struct Piece {
+    Range range;
+    std::optional<size_t> origin;  // The same tensor among the old weights.
+    uint64_t changed = 0;
+  };
+
+  std::vector<Piece> pieces;
+  std::array<std::vector<GroupEntry>, kSparseCodecs.size()> groups;
+  std::vector<uint32_t> dense_sizes;  // Of each chunk.
+  uint64_t paper_bytes = 0;
+};
+
+std::vector<Task> cut_tasks(const Layout& before, const Layout& after) {
+  std::vector<Task> tasks(1);
+  uint64_t cost = 0;
+  for (const Range& tensor : whole_tensors(after)) {
+    const std::optional<size_t> origin = find_same(before, after.tensors()[tensor.tensor]);
+    for_each_chunk(tensor, [&](const Range& chunk) {
+      std::vector<Task::Piece>& pieces = tasks.back().pieces;
+      if (pieces.empty() || chunk.begin == 0) pieces.push_back({chunk, origin});
+      pieces.back().range.end = chunk.end;
+      if (ends_task(cost, chunk.size(), origin.has_value())) tasks.emplace_back();
+    });
+  }
+  return tasks;
+}
+
+// One thread's state.
+class Scanner {
+ public:
+  Scanner(const Weights& before, const Weights& after, bool in_full)
+      : before_(before), after_(after), in_full_(in_full) {
+    sizers_.reserve(kSparseCodecs.size());
+    for (const Codec codec : kSparseCodecs) sizers_.emplace_back(*after.layout(), codec);
+  }
+
+  void run(Task& task, const Cancel& cancel) {
+    for (Task::Piece& piece : task.pieces) {
+      const TensorInfo& info = after_.layout()->tensors()[piece.range.tensor];
+      paper_.start(info, piece.range.begin / lane_format(info.dtype).bytes);
+      for_each_chunk(piece.range, [&](const Range& chunk) {
+        cancel.check();
+        scan(info.dtype, chunk, piece, task);
+      });
+      task.paper_bytes += paper_.finish().packed.size();
+    }
+    for (size_t i = 0; i < sizers_.size(); ++i) task.groups[i] = sizers_[i].take_groups();
+  }
+
+  MoveTally moves;
+
+ private:
+  void scan(Dtype dtype, const Range& chunk, Task::Piece& piece, Task& task) {
+    const ByteView now = after_.read(chunk.tensor, chunk.begin, new_bytes_.take(chunk.size()));
+    size_t known_size = 0;
+    const std::function<size_t()> dense_size = [&] {
+      return known_size != 0 ? known_size : known_size = dense_.size(dtype, now);
+    };
+    if (piece.origin) {
+      const ByteView old = before_.read(*piece.origin, chunk.begin, old_bytes_.take(chunk.size()));
+      codec::ChangeList& changes = *changes_;
+      sizers_[0].frame.scan(dtype, old, now, changes);
+      if (in_full_) moves.add_chunk(dtype, old, changes);
+      for (GroupSizer& sizer : sizers_) {
+        sizer.frame.add_changes({dtype, static_cast<uint32_t>(now.size())}, changes, dense_size);
+      }
+      piece.changed += codec::changed_elements(dtype, changes);
+      paper_.add(chunk.begin / lane_format(dtype).bytes, changes);
+      if (paper_.count() >= kPaperFrameChanges) task.paper_bytes += paper_.finish().packed.size();
+    } else {
+      for (GroupSizer& sizer : sizers_) sizer.frame.add_dense(dense_size());
+      piece.changed += chunk.size() / element_bytes(dtype);
+      task.paper_bytes += chunk.size();
+    }
+    for (GroupSizer& sizer : sizers_) sizer.added(chunk);
+    if (in_full_) task.dense_sizes.push_back(static_cast<uint32_t>(dense_size()));
+  }
+
+  const Weights& before_;
+  const Weights& after_;
+  bool in_full_;
+  Scratch old_bytes_;
+  Scratch new_bytes_;
+  std::unique_ptr<codec::ChangeList> changes_ = std::make_unique_for_overwrite<codec::ChangeList>();
+  std::vector<GroupSizer> sizers_;  // The context codec's is first, since its scan serves all.
+  codec::DenseWriter dense_;
+  PaperWriter paper_;
+};
+
+// The dense codec has shorter tasks, so its groups are cut once all sizes are known.
+uint64_t dense_patch_bytes(const Layout& layout, const std::vector<Task>& tasks,
+                           uint64_t elements) {
+  GroupSizer sizer(layout, Codec::kDense);
+  uint64_t cost = 0;
+  for (const Task& task : tasks) {
+    auto size = task.dense_sizes.begin();
+    for (const Task::Piece& piece : task.pieces) {
+      for_each_chunk(piece.range, [&](const Range& chunk) {
+        sizer.frame.add_dense(*size++);
+        sizer.added(chunk);
+        if (ends_task(cost, chunk.size(), false)) sizer.close();
+      });
+    }
+  }
+  PatchIndex index = index_between(nullptr, layout, Codec::kDense, elements);
+  index.parts.push_back({.groups = sizer.take_groups()});
+  return patch_file_bytes(index);
+}
+
+}  // namespace
+
+Comparison compare(const Weights& before, const Weights& after, bool in_full, const RunOptions& run,
+                   const std::function<void(uint64_t)>& on_read) {
+  const Layout& layout = *after.layout();
+  std::vector<Task> tasks = cut_tasks(*before.layout(), layout);
+  std::vector<std::optional<Scanner>> scanners(thread_count(run.threads));
+  parallel_for(tasks.size(), thread_count(run.threads), [&](unsigned worker, size_t task) {
+    if (!scanners[worker]) scanners[worker].emplace(before, after, in_full);
+    scanners[worker]->run(tasks[task], run.cancel);
+    uint64_t bytes = 0;
+    for (const Task::Piece& piece : tasks[task].pieces) bytes += piece.range.size();
+    on_read(bytes);
+  });
+  before.check_unchanged();
+  after.check_unchanged();
+
+  Comparison result{.changed = std::vector<uint64_t>(layout.tensors().size())};
+  StepChange& step = result.step;
+  for (const std::optional<Scanner>& scanner : scanners) {
+    if (scanner) result.moves.add(scanner->moves);
+  }
+  for (const Task& task : tasks) {
+    step.bytes.paper += task.paper_bytes;
+    for (const Task::Piece& piece : task.pieces) {
+      result.changed[piece.range.tensor] += piece.changed;
+      step.changed += piece.changed;
+    }
+  }
+  PatchIndex index = index_between(before.layout().get(), layout, Codec::kContext, step.changed);
+  step.elements = index.counts.elements;
+  step.dense_bytes = index.counts.dense_bytes;
+  for (size_t i = 0; i < kSparseCodecs.size(); ++i) {
+    index.codec = kSparseCodecs[i];
+    index.parts = {Part()};
+    for (Task& task : tasks) {
+      std::move(task.groups[i].begin(), task.groups[i].end(),
+                std::back_inserter(index.parts[0].groups));
+    }
+    step.bytes.of(index.codec) = patch_file_bytes(index);
+  }
+  if (in_full) step.bytes.of(Codec::kDense) = dense_patch_bytes(layout, tasks, step.elements);
+  return result;
+}
+
+void check_same_model(const Layout& before, const Layout& after, const std::string& before_name,
+                      const std::string& after_name) {
+  for (size_t tensor = 0; tensor < after.tensors().size(); ++tensor) {
+    const std::optional<size_t> old = before.find(after.tensors()[tensor].name);
+    if (old && after.bytes(tensor) > 0 &&
+        before.tensors()[*old].shape == after.tensors()[tensor].shape) {
+      return;
+    }
+  }
+  fail(Code::kInvalidArgument,
+       "{} and {} have no tensor of the same name and shape, so they are not steps of one run",
+       quote(before_name), quote(after_name));
+}
+
+}  // namespace pulse

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/fail.h"
+#include "pulse/analysis.h"
+#include "tensor/file_names.h"
+#include "tensor/folder_scan.h"
+
+// Finding a run's checkpoints by the numbers in their paths.
+namespace pulse {
+
+struct NumberedPath {
+  fs::path path;
+  std::string pattern;  // The path, with a NUL for each number.
+  std::vector<uint64_t> numbers;
+
+  explicit NumberedPath(fs::path given) : path(std::move(given)) {
+    const std::string text = (path.lexically_normal() / "").string();
+    for (const char *at = text.data(), *end = at + text.size(); at != end;) {
+      uint64_t number = 0;
+      const auto [stop, error] = std::from_chars(at, end, number);
+      if (error == std::errc()) numbers.push_back(number);
+      pattern += error == std::errc() ? '\0' : *at;
+      at = std::max(stop, at + 1);
+    }
+  }
+
+  bool operator<(const NumberedPath& other) const { return numbers < other.numbers; }
+};
+
+inline bool holds_safetensors(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return is_safetensors(path.string());
+  for (fs::recursive_directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (is_safetensors(entry->path().string())) return true;
+  }
+  return false;
+}
+
+// The largest set of checkpoints in a folder whose names differ only in numbers. None if the folder
+// is itself a checkpoint. A trainer's output can be both, and is then a run if `prefer_run`.
+inline std::vector<NumberedPath> checkpoints_in(const fs::path& folder, bool prefer_run,
+                                                const Observer& observer) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) return {};
+  std::vector<std::string> names;
+  bool is_model = false;
+  bool has_weights = false;
+  for (const std::string& name : names_in(folder)) {
+    if (name.starts_with('.') || is_training_state_file(name)) continue;
+    const bool numbered = !NumberedPath(name).numbers.empty() && !ShardName::parse(name);
+    has_weights |= is_safetensors(name) && !numbered;
+    is_model |= has_weights || name == "model_index.json" || is_shard_index(name);
+    if (is_step_folder(name) || holds_safetensors(folder / name)) names.push_back(name);
+  }
+  if (has_weights && !prefer_run) return {};
+  std::map<std::string, std::vector<NumberedPath>> sets;
+  for (const std::string& name : names) {
+    const NumberedPath bare(name);
+    if (!bare.numbers.empty() && (!is_model || is_step_folder(name))) {
+      sets[bare.pattern].emplace_back(folder / name);
+    }
+  }
+  std::vector<NumberedPath> run;
+  for (auto& entry : sets) {
+    if (entry.second.size() > run.size()) run = std::move(entry.second);
+  }
+  if (run.empty()) return {};
+  if (run.size() == 1 && (has_weights || !is_step_folder(run[0].path.filename().string())))
+    return {};
+  std::sort(run.begin(), run.end());
+  std::string others;
+  for (const std::string& name : names) {
+    if (NumberedPath(folder / name).pattern == run[0].pattern) continue;
+    others += (others.empty() ? "" : ", ") + quote(name);
+  }
+  if (!others.empty()) observer.note("left out, as not numbered like the checkpoints: " + others);
+  return run;
+}
+
+// `pulse analyze run/*` also names logs and other files that lie beside the checkpoints.
+inline void drop_bystanders(std::vector<NumberedPath>& paths, const Observer& observer) {
+  std::map<std::string, size_t> counts;
+  for (const NumberedPath& entry : paths) {
+    if (!entry.numbers.empty() && holds_safetensors(entry.path)) ++counts[entry.pattern];
+  }
+  const auto is_run = [](const auto& entry) { return entry.second > 1; };
+  if (std::none_of(counts.begin(), counts.end(), is_run)) return;
+  std::string names;
+  std::erase_if(paths, [&](const NumberedPath& entry) {
+    std::error_code absent;
+    if (counts.contains(entry.pattern) || holds_safetensors(entry.path) ||
+        !fs::exists(entry.path, absent)) {
+      return false;
+    }
+    names += (names.empty() ? "" : ", ") + quote(entry.path.string());
+    return true;
+  });
+  if (!names.empty()) observer.warn("left out, as holding no safetensors: " + names);
+}
+
+inline void refuse_shards(const std::vector<NumberedPath>& paths) {
+  for (size_t i = 1; i < paths.size(); ++i) {
+    const auto one = ShardName::parse(paths[i - 1].path.string());
+    const auto next = ShardName::parse(paths[i].path.string());
+    if (one && next && one->stem == next->stem && one->number != next->number) {
+      fail(Code::kInvalidArgument, "{} and {} are shards of one checkpoint; give their folder",
+           quote(paths[i - 1].path.string()), quote(paths[i].path.string()));
+    }
+  }
+}
+
+// For paths of one pattern, the step is the last number in which they differ.
+inline void append_with_steps(std::span<const NumberedPath> paths,
+                              std::vector<RunCheckpoint>& out) {
+  std::optional<size_t> place;
+  for (size_t i = 0; i < paths[0].numbers.size(); ++i) {
+    for (const NumberedPath& entry : paths) {
+      if (entry.numbers[i] != paths[0].numbers[i]) place = i;
+    }
+  }
+  for (const NumberedPath& entry : paths) {
+    out.push_back({entry.path, place ? std::optional(entry.numbers[*place]) : std::nullopt});
+  }
+}
+
+}  // namespace pulse

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+
+#include "codec/sparse.h"
+
+// The parts of a group's encoder, for those that size one chunk under several codecs at once.
+namespace pulse::codec {
+
+// A chunk's dense form: its byte planes, each compressed.
+class DenseWriter {
+ public:
+  void write(Dtype dtype, ByteView chunk, ByteWriter& out);
+  // How many bytes `write` would add.
+  size_t size(Dtype dtype, ByteView chunk);
+
+ private:
+  template <typename Visit>
+  void for_each_plane(Dtype dtype, ByteView chunk, const Visit& visit);
+
+  // Not zeroed, so that its pages are never touched if all chunks are sparse.
+  std::unique_ptr<uint8_t[]> planes_ = std::make_unique_for_overwrite<uint8_t[]>(kChunkBytes);
+  PlaneWriter writer_;
+};
+
+// All of a group but the bytes of its dense chunks, which lie between the two parts.
+class GroupFrame {
+ public:
+  struct Parts {
+    Bytes directory;
+    size_t dense_bytes = 0;
+    Bytes sparse;
+
+    [[nodiscard]] size_t size() const { return directory.size() + dense_bytes + sparse.size(); }
+  };
+
+  explicit GroupFrame(Id id);
+
+  [[nodiscard]] bool takes_base() const { return sparse_ != nullptr; }
+  // Lists a chunk's changes, and returns the CRC of `after`. The values codecs take any codec's
+  // list.
+  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) {
+    return sparse_->scan(dtype, before, after, changes);
+  }
+  // Returns whether the chunk went in dense. Calls `dense_bytes` at most once.
+  bool add_changes(ChunkShape shape, const ChangeList& changes,
+                   const std::function<size_t()>& dense_bytes);
+  void add_dense(size_t bytes);
+
+  [[nodiscard]] bool full() const;
+  // Starts a new group.
+  Parts finish();
+
+ private:
+  struct Entry {
+    ChunkMode mode;
+    size_t length;
+  };
+
+  std::unique_ptr<SparseEncoder> sparse_;
+  std::vector<Entry> entries_;
+  size_t chunk_count_ = 0;
+  size_t sparse_changes_ = 0;
+  size_t dense_bytes_ = 0;
+};
+
+// Fewer than the changed lanes, if an element has two.
+uint32_t changed_elements(Dtype dtype, const ChangeList& changes);
+
+}  // namespace pulse::codec
