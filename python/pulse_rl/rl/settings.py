@@ -54,9 +54,16 @@ class Settings:
 @dataclass(frozen=True)
 class TaskSettings(Settings):
     task: Literal["arithmetic", "math", "code"] = setting("arithmetic", "what to learn")
-    data: str | None = setting(None, "a JSON Lines file or a Hugging Face data set")
+    data: str | None = setting(None, "a JSON Lines file, or a Hugging Face data set or its folder")
+    data_config: str | None = setting(None, "the data set's configurations, joined by commas")
+    data_split: str | None = setting(None, "its split, or several joined by + (default: train)")
     validation_size: int | None = setting(
         None, "problems held out (default: the task's own)", at_least=0
+    )
+    score_seconds: int = setting(5, "CPU time to score one response", at_least=1, below=10**6)
+    score_megabytes: int = setting(512, "memory to score one response", at_least=64, below=10**7)
+    score_jobs: int | None = setting(
+        None, "responses scored at once (default: the cores, up to 16)", at_least=1
     )
     unsafe_no_sandbox: bool = setting(False, "run generated code with no sandbox")
 
