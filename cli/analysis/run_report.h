@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "analysis/run_verdict.h"
 
 // What `analyze` prints for several checkpoints.
