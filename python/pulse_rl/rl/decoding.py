@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from pulse_rl.rl.policy import Model
 
@@ -35,9 +36,7 @@ class Decoder(ABC):
 
 
 def start_decoder(model: Model, prompts: Sequence[Tokens], one_token_at_a_time: bool) -> Decoder:
-    # A recurrent state takes only single tokens, and no gradient.
-    recurrent = getattr(model, "_is_stateful", False)
-    if "past_key_values" in _arguments(model) and (one_token_at_a_time or not recurrent):
+    if _cache_argument(model) and (one_token_at_a_time or _caches_only_attention(model)):
         return _CachedDecoder(model, prompts)
     return _PlainDecoder(model, prompts)
 
@@ -76,6 +75,7 @@ class _CachedDecoder(Decoder):
     def __init__(self, model: Model, prompts: Sequence[Tokens]) -> None:
         self._model = model
         self._cache = None
+        self._cache_argument = _cache_argument(model)
         self._mask = padded([[1] * len(prompt) for prompt in prompts], model.device, left=True)
         self.first = self._run(padded(prompts, model.device, left=True), keep=1)
 
@@ -93,15 +93,17 @@ class _CachedDecoder(Decoder):
     def _run(self, tokens: Tensor, keep: int) -> Predictions:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": keep}
+        # A model with no attention masks its input, so it takes no mask for what it has read.
+        masked = self._cache is None or any(isinstance(x, DynamicLayer) for x in self._cache.layers)
         output, hidden = _forward(
             self._model,
             input_ids=tokens,
-            attention_mask=self._mask,
-            past_key_values=self._cache,
+            attention_mask=self._mask if masked else None,
             use_cache=True,
+            **{self._cache_argument: self._cache},
             **{name: value for name, value in optional.items() if name in _arguments(self._model)},
         )
-        self._cache = output.past_key_values
+        self._cache = output[self._cache_argument]
         return Predictions(output.logits[:, -keep:], hidden[:, -keep:])
 
 
@@ -141,3 +143,18 @@ def _forward(model: Model, **arguments: Any) -> tuple[Any, Tensor]:
 
 def _arguments(model: Model) -> Any:
     return inspect.signature(model.forward).parameters
+
+
+def _cache_argument(model: Model) -> str:
+    """Its name depends on the version of transformers. Empty if there is no ordinary cache."""
+    if not model._supports_default_dynamic_cache():
+        return ""
+    return next((name for name in ("cache", "past_key_values") if name in _arguments(model)), "")
+
+
+def _caches_only_attention(model: Model) -> bool:
+    """A recurrent state takes only single tokens, and no gradient."""
+    if getattr(model, "_is_stateful", False):
+        return False
+    layers = DynamicCache(config=model.config).layers
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
