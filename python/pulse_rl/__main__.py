@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pulse_rl import __version__
 from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.integrations import follow_command
+from pulse_rl.rl.train import command as train_command
 
 # Each has DESCRIPTION, add_arguments and run, and imports PyTorch only inside run.
 _COMMANDS = {
     "follow": follow_command,
+    "train": train_command,
 }
 _EXTRAS = {"torch": "rl", "transformers": "rl", "matplotlib": "plots"}
 

@@ -1,0 +1,160 @@
+"""The training loop."""
+
+import logging
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+import pulse_rl
+from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.rl.checkpoints import Checkpoints
+from pulse_rl.rl.learner import Learner
+from pulse_rl.rl.policy import Policy
+from pulse_rl.rl.rollouts import Sampler, ScoredGroup
+from pulse_rl.rl.tasks import Task
+from pulse_rl.rl.train import batches
+from pulse_rl.rl.train.log import Line
+from pulse_rl.rl.train.replicas import Replicas
+from pulse_rl.rl.train.reporter import Reporter
+from pulse_rl.rl.train.settings import TrainSettings
+from pulse_rl.rl.train.streaming import Streaming
+
+_logger = logging.getLogger("pulse_rl")
+
+
+class Loop:
+    """Starts from the newest checkpoint in `folder` that every replica has. `stack` closes it."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        task: Task,
+        folder: Path,
+        replicas: Replicas,
+        stack: ExitStack,
+    ) -> None:
+        self._settings, self._replicas = settings, replicas
+        self._checkpoints = Checkpoints(folder)
+        self.step = self._common_step()
+        model = settings.model
+        if replicas.count > 1 and model.device == "auto" and torch.cuda.is_available():
+            model = replace(model, device=f"cuda:{replicas.local_rank % torch.cuda.device_count()}")
+        policy = Policy(settings.run.model, model)
+        self._learner = Learner(policy, settings.grpo, settings.sampling.temperature)
+        self._streaming = None
+        if settings.stream.publish is not None and replicas.rank == 0:
+            self._streaming = Streaming(settings, policy, stack)
+        worker = (self._streaming and self._streaming.worker) or policy
+        self._sampler = Sampler(worker.working, policy.tokenizer, task, settings.sampling)
+        self._examiner = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
+        # A prompt that does not fit the model stops the run now, and not hours into it.
+        for problem in (*task.train, *task.validation):
+            self._sampler.prompt_tokens(problem)
+        self._loco = self._make_loco() if replicas.count > 1 else None
+        self._batch: list[ScoredGroup] = []
+        if self.step:
+            self._resume()
+        if self._loco is not None:
+            stack.enter_context(self._loco)
+
+    def run(self, reporter: Reporter, stopping: threading.Event) -> None:
+        """Until the last step, or the end of the one during which `stopping` is set."""
+        run = self._settings.run
+        receipt = self._publish()
+        if self.step == 0:
+            reporter.report({"step": 0, **self._evaluate()}, receipt)
+        while self.step < run.steps:
+            line = self._take_step()
+            receipt = self._publish()
+            reporter.report(line | self._evaluate(), receipt)
+            stops = stopping.is_set()
+            if run.save_every and (self._is_due(run.save_every) or stops):
+                reporter.flush()  # A resumed run needs every line up to its checkpoint.
+                self._save()
+            if stops:
+                break
+        reporter.flush()
+
+    def _take_step(self) -> Line:
+        run, replicas = self._settings.run, self._replicas
+        start = time.perf_counter()
+        number, uses = divmod(self.step, run.reuse)
+        if uses == 0:
+            if self._streaming is not None:
+                self._streaming.update_worker()
+            own = number * replicas.count + replicas.rank
+            self._batch = batches.sample_batch(self._sampler, run.seed, own)
+        report = self._learner.step(self._batch)
+        self.step += 1
+        line = {"step": self.step, **asdict(report), "seconds": time.perf_counter() - start}
+        if self._loco is not None and self._loco.local_steps == 0:
+            done = self._loco.last_round
+            assert done is not None
+            line["loco_round"] = done.round
+            line["loco_sent_share"] = done.share_sent
+            line["loco_message_bytes"] = done.message_bytes
+        return line
+
+    def _publish(self) -> pulse_rl.Receipt | None:
+        """Under LoCo, only the weights that all replicas share."""
+        if self._streaming is None or (self._loco is not None and self._loco.local_steps):
+            return None
+        return self._streaming.publish(self.step)
+
+    def _evaluate(self) -> Line:
+        problems, every = self._examiner.task.validation, self._settings.run.eval_every
+        if self._replicas.rank == 0 and problems and every and self._is_due(every):
+            return {"pass_at_1": self._examiner.pass_at_1(problems)}
+        return {}
+
+    def _is_due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self._settings.run.steps
+
+    def _make_loco(self) -> "pulse_rl.LoCo":
+        settings = self._settings.loco
+        return pulse_rl.LoCo(
+            self._learner.policy.stored,
+            self._learner.optimizer,
+            settings.sync_every,
+            mode=settings.loco,
+            gain=settings.loco_gain,
+            value_bits=settings.loco_value_bits,
+            outer_lr=settings.outer_lr,
+            outer_momentum=settings.outer_momentum,
+            timeout=settings.loco_timeout,
+        )
+
+    def _common_step(self) -> int:
+        everyones = self._replicas.gather(self._checkpoints.steps())
+        step = max(set.intersection(*map(set, everyones)), default=0)
+        # No replica saves twice until all have saved once, so a crash cannot explain more.
+        save_every = self._settings.run.save_every
+        if step == 0 and any(steps and max(steps) > save_every for steps in everyones):
+            raise InvalidArgumentError(
+                f"the replicas share no checkpoint; by rank they hold the steps {everyones}. "
+                "Does each have the folder that it had before?"
+            )
+        for unshared in self._checkpoints.steps():
+            if unshared > step:
+                self._checkpoints.remove(unshared)
+        return int(step)
+
+    def _resume(self) -> None:
+        _logger.info("resuming from step %d", self.step)
+        extra = self._checkpoints.load(self.step, self._learner)
+        self._batch = batches.from_plain(extra["batch"])
+        if self._loco is not None:
+            self._loco.load_state_dict(extra["loco"])
+
+    def _save(self) -> None:
+        extra = {
+            "batch": batches.to_plain(self._batch if self.step % self._settings.run.reuse else []),
+            "loco": None if self._loco is None else self._loco.state_dict(),
+        }
+        self._checkpoints.save(self.step, self._learner, extra)
+        self._replicas.gather(None)  # An older checkpoint is needed until all have this one.
+        self._checkpoints.keep_newest(self._settings.run.keep)

@@ -1,0 +1,104 @@
+"""The folder that `--out` names: whether it holds a run, and whether this command continues it."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from pulse_rl.errors import InvalidArgumentError, PulseError
+from pulse_rl.rl.settings import SettingError
+from pulse_rl.rl.tasks import Task
+from pulse_rl.rl.train.flags import spell
+from pulse_rl.rl.train.log import Line, Log
+from pulse_rl.rl.train.replicas import Replicas
+from pulse_rl.rl.train.settings import CHANGEABLE, TrainSettings
+
+_LOG_FILE = "log.jsonl"
+
+
+class RunFolder:
+    def __init__(self, path: Path, replicas: Replicas) -> None:
+        self.path = path
+        self.log = Log(path / _LOG_FILE)
+        self._replicas = replicas
+        has_checkpoints = any(path.glob("checkpoint-*"))
+        if has_checkpoints and self.log.header is None:
+            raise InvalidArgumentError(
+                f"{path} holds checkpoints but no {_LOG_FILE}, so it is not a run that can be "
+                "resumed; give --out a new folder, and --model the checkpoint to start from"
+            )
+        started = has_checkpoints or any(line["step"] for line in self.log.earlier_lines)
+        self._earlier = self.log.header if started else None
+
+    def settings(self, given: Mapping[str, Any]) -> TrainSettings:
+        """The run's own settings fill in the flags that were not given."""
+        if self._earlier is None:
+            return TrainSettings.from_values(given)
+        if self._earlier.get("replicas") != self._replicas.count:
+            raise InvalidArgumentError(
+                f"the run in {self.path} has {self._earlier.get('replicas')} replicas, "
+                f"not {self._replicas.count}"
+            )
+        # Leaving the sandbox takes the user's own word each time.
+        saved = self._earlier["settings"] | {"unsafe_no_sandbox": False}
+        for name, value in given.items():
+            if name not in CHANGEABLE and name in saved and spell(value) != spell(saved[name]):
+                raise SettingError(
+                    name,
+                    f"is {spell(value)}, but the run in {self.path} has {spell(saved[name])}. For "
+                    "a new run, give --out a new folder; --model may name a checkpoint",
+                )
+        return TrainSettings.from_values(saved | given)
+
+    def header(self, settings: TrainSettings, task: Task) -> Line:
+        """Raises if the problems are not those that the run started with."""
+        problems = _fingerprint(task)
+        if self._earlier is not None and self._earlier.get("problems") != problems:
+            raise InvalidArgumentError(
+                f"the problems are not those that the run in {self.path} started with; restore "
+                "them, or give --out a new folder"
+            )
+        return {
+            "model": settings.run.model,
+            "replicas": self._replicas.count,
+            "problems": problems,
+            "settings": settings.values(),
+        }
+
+
+@contextmanager
+def claim_run_folder(out: Path, replicas: Replicas) -> Iterator[RunFolder]:
+    """Each replica has a folder of its own, so `out` may be shared or not."""
+    if out.exists() and not out.is_dir():
+        raise InvalidArgumentError(f"--out: {out} is not a folder")
+    if replicas.count == 1 and any(out.glob(f"rank-*/{_LOG_FILE}")):
+        raise InvalidArgumentError(f"the run in {out} has several replicas; start it by torchrun")
+    if replicas.count > 1 and (out / _LOG_FILE).exists():
+        raise InvalidArgumentError(f"the run in {out} has one replica, not {replicas.count}")
+    path = out if replicas.count == 1 else out / f"rank-{replicas.rank}"
+    path.mkdir(parents=True, exist_ok=True)
+    with _locked(path):
+        yield RunFolder(path, replicas)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PulseError(f"another process is training in {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _fingerprint(task: Task) -> str:
+    parts = [[astuple(problem) for problem in part] for part in (task.train, task.validation)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
