@@ -14,4 +14,5 @@ NB_MODULE(_core, module) {
   bind_publisher(module);
   bind_readers(module);
   bind_store(module);
+  bind_proofs(module);
 }

@@ -12,5 +12,6 @@ void bind_streams(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_readers(nb::module_& module);
 void bind_store(nb::module_& module);
+void bind_proofs(nb::module_& module);
 
 }  // namespace pulse::python
