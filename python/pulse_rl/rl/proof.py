@@ -13,8 +13,9 @@ from torch import Tensor
 from pulse_rl import _core
 from pulse_rl.errors import InvalidArgumentError
 from pulse_rl.rl.decoding import Tokens
+from pulse_rl.rl.draws import misses, rollout_seed
 from pulse_rl.rl.replay import Replay, Values, replay
-from pulse_rl.rl.rollouts import Sampler, draws
+from pulse_rl.rl.rollouts import Sampler
 from pulse_rl.rl.tolerances import Tolerances
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Rejection",
     "Tolerances",
     "check_group",
+    "check_text",
     "make_proof",
 ]
 
@@ -33,8 +35,6 @@ PROOF_BYTES_PER_TOKEN = _core.PROOF_BYTES_PER_TOKEN
 Check: TypeAlias = Literal["form", "ending", "proof", "logprobs", "draws"]
 
 _LOWEST_LOGPROB = float(np.finfo(np.float32).min)
-# Added to both sides of the odds, so that rounding in a summed probability near 0 or 1 is no miss.
-_ODDS_FLOOR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ def check_group(
 ) -> list[Rejection | None]:
     """For each claim, why `sampler` cannot have given it for `prompt`, or None if it can."""
     verdicts = [check_text(sampler, claim) for claim in claims]
+    # Responses of one length share a batch without padding.
     readable = [i for i, verdict in enumerate(verdicts) if verdict is None]
+    readable.sort(key=lambda i: len(claims[i].tokens))
     temperature = sampler.settings.temperature
     replays = replay(sampler.model, prompt, [claims[i].tokens for i in readable], temperature)
     for i, replayed in zip(readable, replays, strict=True):
@@ -98,13 +100,10 @@ def check_text(sampler: Sampler, claim: Claim) -> Rejection | None:
 def measure(claim: Claim, replayed: Replay) -> Errors:
     hidden = _floats(replayed.hidden)
     distances = _core.proof_distances(claim.proof, hidden, claim.tokens, claim.key)
-    # A drift of d in every logit moves these log-odds by at most 2d, in the tails as in the middle.
-    drawn = _log_odds(draws(claim.seed, claim.index, len(claim.tokens)))
-    start, end = _log_odds(replayed.below), _log_odds(replayed.below + np.exp(replayed.logprobs))
     return Errors(
         proof=np.array(distances),
         logprobs=np.abs(np.array(claim.logprobs, np.float64) - replayed.logprobs),
-        draws=np.maximum(np.maximum(start - drawn, drawn - end), 0),
+        draws=misses(replayed.races, claim.tokens, rollout_seed(claim.seed, claim.index)),
     )
 
 
@@ -164,11 +163,6 @@ def _excess(errors: Values, drift: float, burst: float) -> str | None:
     where = f"token {start}" if end == start + 1 else f"tokens {start} to {end - 1}"
     limit = drift + allowance / (end - start)
     return f"at {where}: off by {errors[start:end].mean():.3g} a token, with {limit:.3g} allowed"
-
-
-def _log_odds(probability: Values) -> Values:
-    inside = probability.clip(0, 1)
-    return np.log((inside + _ODDS_FLOOR) / (1 - inside + _ODDS_FLOOR))
 
 
 def _floats(hidden: Tensor) -> NDArray[np.float32]:

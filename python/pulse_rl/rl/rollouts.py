@@ -1,21 +1,17 @@
 """Samples a policy's responses to a task's problems, and scores them."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pulse_rl.errors import InvalidArgumentError
 from pulse_rl.rl.decoding import Tokens, start_decoder
+from pulse_rl.rl.draws import pick, rollout_seed
 from pulse_rl.rl.policy import Model, Tokenizer
 from pulse_rl.rl.settings import SamplingSettings
 from pulse_rl.rl.tasks import Problem, Score, Task
-
-Draws = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -36,15 +32,6 @@ class Group:
 @dataclass(frozen=True)
 class ScoredGroup(Group):
     scores: tuple[Score, ...]
-
-
-def draws(seed: bytes, rollout: int, count: int) -> Draws:
-    """The numbers in [0, 1) that pick a rollout's tokens, the same on every machine.
-
-    Each picks the first token, in order of id, at which the summed probability passes it.
-    """
-    noise = hashlib.shake_256(seed + rollout.to_bytes(4, "little")).digest(8 * count)
-    return (np.frombuffer(noise, "<u8") >> 11) / 2.0**53
 
 
 class Sampler:
@@ -92,9 +79,9 @@ class Sampler:
         """A group for each problem, from its seed. It uses no other randomness."""
         size = self.settings.rollouts
         prompts = [self.prompt_tokens(problem) for problem in problems]
-        numbers = [draws(seed, i, self.max_new_tokens) for seed in seeds for i in range(size)]
+        own_seeds = [rollout_seed(seed, i) for seed in seeds for i in range(size)]
         rollouts = self._generate(
-            [prompt for prompt in prompts for _ in range(size)], np.stack(numbers), keep_hidden
+            [prompt for prompt in prompts for _ in range(size)], own_seeds, keep_hidden
         )
         return [
             Group(prompt, tuple(rollouts[i * size : (i + 1) * size]))
@@ -121,18 +108,18 @@ class Sampler:
         return sum(score.correct for score in scores) / len(scores)
 
     def _generate(
-        self, prompts: list[tuple[int, ...]], numbers: Draws | None, keep_hidden: bool
+        self, prompts: list[tuple[int, ...]], seeds: list[bytes] | None, keep_hidden: bool
     ) -> list[Rollout]:
         rollouts = []
         for first in range(0, len(prompts), self.settings.sampling_batch):
             batch = slice(first, first + self.settings.sampling_batch)
-            own = None if numbers is None else torch.from_numpy(numbers[batch])
+            own = None if seeds is None else seeds[batch]
             rollouts += self._generate_batch(prompts[batch], own, keep_hidden)
         return rollouts
 
     @torch.no_grad()
     def _generate_batch(
-        self, prompts: list[tuple[int, ...]], numbers: Tensor | None, keep_hidden: bool
+        self, prompts: list[tuple[int, ...]], seeds: list[bytes] | None, keep_hidden: bool
     ) -> list[Rollout]:
         """Rollouts that agree so far share a row of the decoder, and those that end leave it."""
         tokens: list[list[int]] = [[] for _ in prompts]
@@ -144,8 +131,8 @@ class Sampler:
         predictions = decoder.first
         for position in range(self.max_new_tokens):
             running, rows = list(row_of), list(row_of.values())
-            own = None if numbers is None else numbers[running, position]
-            picks = self._pick(predictions.logits[:, 0], rows, own)
+            own = None if seeds is None else [seeds[rollout] for rollout in running]
+            picks = self._pick(predictions.logits[:, 0], rows, own, position)
             states = predictions.hidden[:, 0].to("cpu", copy=True) if keep_hidden else None
             branches: dict[tuple[int, int], int] = {}
             row_of = {}
@@ -169,16 +156,14 @@ class Sampler:
         ]
 
     def _pick(
-        self, logits: Tensor, rows: list[int], numbers: Tensor | None
+        self, logits: Tensor, rows: list[int], seeds: list[bytes] | None, position: int
     ) -> list[tuple[int, float]]:
-        """A token and its log-probability from each of `rows`: the likeliest, with no numbers."""
+        """A token and its log-probability from each of `rows`: the likeliest, with no seeds."""
         logprobs = (logits.float() / self.settings.temperature).log_softmax(-1)
         if logprobs[:, 0].isnan().any():
             raise InvalidArgumentError("the model's logits are not finite")
-        if numbers is None:
+        if seeds is None:
             tokens = logprobs.argmax(-1)[rows]
         else:
-            summed = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
-            thresholds = numbers.to(summed.device).unsqueeze(1) * summed[:, -1:]
-            tokens = torch.searchsorted(summed, thresholds, right=True).squeeze(1)
+            tokens = pick(logprobs.exp(), rows, seeds, position)
         return list(zip(tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True))

@@ -18,5 +18,5 @@ class Tolerances(Settings):
     proof_burst: float = setting(0.45, "and the allowance for its spikes", at_least=0)
     logprobs_drift: float = setting(0.1, "a log-probability's error, in nats", at_least=0)
     logprobs_burst: float = setting(0.25, "and the allowance for its spikes", at_least=0)
-    draws_drift: float = setting(0.03, "a token's miss of its draw, in log-odds", at_least=0)
+    draws_drift: float = setting(0.03, "by how much a token loses its draw, in nats", at_least=0)
     draws_burst: float = setting(0.2, "and the allowance for its spikes", at_least=0)

@@ -50,7 +50,7 @@ TEST(Proof, MatchesTheWorkedExampleOfTheDocs) {
   Response response(1, 8);
   response.tokens = {7};
   response.hidden = {0.5, -3, 1, 0.25, 8, -0.75, 2, 0};
-  EXPECT_EQ(to_hex(response.proof()), "GOLDEN");
+  EXPECT_EQ(to_hex(response.proof()), "bc03927dc97706d9");
 }
 
 TEST(Proof, TakesEightBytesATokenAndFitsItsOwnSubjectExactly) {

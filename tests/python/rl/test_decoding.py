@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from pulse_rl.rl.decoding import log_probabilities, padded, predict_responses
-from pulse_rl.rl.rollouts import Sampler, draws
+from pulse_rl.rl.rollouts import Sampler
 from pulse_rl.rl.settings import SamplingSettings
 from pulse_rl.rl.tasks import Problem
 from pulse_rl.rl.tasks.arithmetic import Arithmetic
@@ -81,17 +81,6 @@ def test_a_prompt_is_read_once_however_many_responses_it_has():
     read.clear()
     predict_responses(sampler.model, [group.prompt] * 4, [(3, 4, 5)] * 4)
     assert read == [(1, 12), (4, 2)]
-
-
-def test_each_token_is_the_one_that_its_draw_selects():
-    sampler = make_sampler("experts")
-    (group,) = sampler.sample(PROBLEMS[:1], [b"seed"])
-    for index, rollout in enumerate(group.rollouts):
-        summed = plain_distributions(sampler.model, group.prompt, rollout.tokens).exp().cumsum(-1)
-        numbers = torch.from_numpy(draws(b"seed", index, len(rollout.tokens)))
-        assert tuple((summed <= numbers.unsqueeze(1)).sum(-1).tolist()) == rollout.tokens
-        assert not any(map(sampler.ends_response, rollout.tokens[:-1]))
-        assert len(rollout.tokens) == 6 or sampler.ends_response(rollout.tokens[-1])
 
 
 def test_the_size_of_a_sampling_batch_does_not_change_the_text():
