@@ -7,7 +7,7 @@ declare -A groups=(
            libfmt-dev libhwy-dev libisal-dev liblz4-dev libpugixml-dev libssl-dev libzstd-dev
            nlohmann-json3-dev"
   [python]="ca-certificates python3 python3-dev python3-venv"
-  [test]="git libgmock-dev libgtest-dev librapidcheck-dev openssl"
+  [test]="bubblewrap git libgmock-dev libgtest-dev librapidcheck-dev libseccomp2 openssl"
   [clang]="clang clang-format clang-tidy libclang-rt-dev llvm"
 )
 

@@ -1,0 +1,68 @@
+"""Reads a file of JSON values, one a line or spread over lines, and keeps their line numbers."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pulse_rl.errors import CorruptError, LocalIOError, NotFoundError
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files keep their byte-order marks.
+
+
+def read_json_values(path: Path, *, may_be_cut: bool = False) -> Iterator[tuple[int, Any]]:
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    except FileNotFoundError:
+        raise NotFoundError(f"there is no file {path}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise LocalIOError(f"cannot read {path}: {reason}") from None
+    return parse_json_values(data, str(path), may_be_cut=may_be_cut)
+
+
+def parse_json_values(
+    data: bytes, name: str, *, may_be_cut: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """Yields each value after the number of its first line.
+
+    With `may_be_cut`, a broken last line that follows a whole value is left out.
+    """
+    text = _decode(data, name, may_be_cut=may_be_cut)
+    decoder = json.JSONDecoder(strict=False)  # People type tabs into strings.
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            first_line, _, rest = text[start:].partition("\n")
+            if may_be_cut and end and not rest.strip():
+                return
+            reason = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                spans_lines = first_line.rstrip().endswith(("{", "["))
+                if error.lineno > line and not spans_lines:
+                    reason = "it is cut short"
+                else:
+                    line = error.lineno
+                    reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                    if found_there := text[error.pos : error.pos + 20].partition("\n")[0]:
+                        reason += f", which has {found_there!r}"
+            raise CorruptError(f"{name}, line {line}: not valid JSON: {reason}") from None
+        yield line, value
+
+
+def _decode(data: bytes, name: str, *, may_be_cut: bool) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not may_be_cut)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        raise CorruptError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
