@@ -7,14 +7,22 @@ from collections.abc import Sequence
 from pulse_rl import __version__
 from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.integrations import follow_command
+from pulse_rl.report import command as report_command
 from pulse_rl.rl.train import command as train_command
 
 # Each has DESCRIPTION, add_arguments and run, and imports PyTorch only inside run.
 _COMMANDS = {
     "follow": follow_command,
+    "report": report_command,
     "train": train_command,
 }
-_EXTRAS = {"torch": "rl", "transformers": "rl", "matplotlib": "plots"}
+_EXTRAS = {
+    "torch": "rl",
+    "transformers": "rl",
+    "datasets": "rl",
+    "math_verify": "rl",
+    "matplotlib": "plots",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

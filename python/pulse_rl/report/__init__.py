@@ -1,0 +1,1 @@
+"""`pulse-rl report`: inputs become sections of plain blocks, and those one HTML page."""
