@@ -5,18 +5,16 @@
 
 namespace pulse::cli {
 
-using nlohmann::json;
-
 void JsonObject::append(std::string& list, const std::string& item) {
   if (!list.empty()) list += ',';
   list += item;
 }
 
 std::string JsonObject::encode_text(std::string_view text) {
-  return json(text).dump(-1, ' ', true, json::error_handler_t::replace);
+  return nlohmann::json(text).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
 }
 
-std::string JsonObject::encode(double number) { return json(number).dump(); }
+std::string JsonObject::encode(double number) { return nlohmann::json(number).dump(); }
 
 std::string JsonObject::encode(Seconds duration) {
   return encode(std::round(duration.count() * 1e9) / 1e9);

@@ -20,7 +20,7 @@ std::optional<double> anchor_share(const Trial& trial) {
   return std::nullopt;
 }
 
-JsonObject json_of(const Trial& trial) {
+JsonObject trial_json(const Trial& trial) {
   std::vector<JsonObject> codecs;
   for (const CodecTrial& entry : trial.codecs) {
     codecs.push_back(JsonObject()
@@ -100,7 +100,7 @@ class BenchCommand : public Command {
     const std::vector<Tensor> before = load_checkpoint(before_);
     run.cancel.check();
     const Trial trial = run_trial(before, load_checkpoint(after_), codecs_, rounds_, run);
-    console.result(json_of(trial).add("rounds", rounds_), describe(trial, rounds_));
+    console.result(trial_json(trial).add("rounds", rounds_), describe(trial, rounds_));
   }
 
   std::filesystem::path before_;

@@ -6,7 +6,7 @@
 namespace pulse::cli {
 namespace {
 
-JsonObject json_of(const Finding& finding) {
+JsonObject finding_json(const Finding& finding) {
   return JsonObject()
       .add("check", finding.check)
       .add("status", status_name(finding.status))
@@ -34,7 +34,7 @@ class DoctorCommand : public Command {
     std::vector<std::string> lines;
     std::vector<std::string> failed;
     for (const Finding& finding : doctor(stream_.given(), options_)) {
-      checks.push_back(json_of(finding));
+      checks.push_back(finding_json(finding));
       lines.push_back(
           fmt::format("{:9}{:20}{}", status_name(finding.status), finding.check, finding.detail));
       if (!finding.remedy.empty()) lines.push_back(fmt::format("{:29}fix: {}", "", finding.remedy));

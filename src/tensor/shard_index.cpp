@@ -6,9 +6,13 @@
 #include "tensor/json_walk.h"
 
 namespace pulse {
+namespace {
+
+using Kind = JsonEvent::Kind;
+
+}  // namespace
 
 std::set<std::string> indexed_files(const FileEntry& index) {
-  using Kind = JsonEvent::Kind;
   const std::string subject = "the index " + quote(index.path);
   const std::string folder(folder_part(index.path));
   const std::string_view json = text_of(*index.content);
