@@ -6,6 +6,7 @@ option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PULSE_PYTHON "Build the Python extension (needs nanobind)" OFF)
 option(PULSE_FUZZ "Instrument for libFuzzer, and build its targets (needs Clang)" OFF)
 option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PULSE_UNITY "Compile each folder as one unit, which is faster from scratch" OFF)
 option(PULSE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -20,6 +21,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(GNUInstallDirs)
 include(cmake/compiler_flags.cmake)
+include(cmake/unity.cmake)
 set(pulse_required REQUIRED)
 include(cmake/dependencies.cmake)
 
@@ -35,6 +37,7 @@ set_source_files_properties(src/base/version.cpp PROPERTIES
   COMPILE_DEFINITIONS PULSE_VERSION="${PROJECT_VERSION}")
 file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(pulse PRIVATE ${pulse_sources})
+pulse_unite_folders(pulse)
 
 # For the project's own tests, fuzzers and benchmarks, which reach private headers.
 add_library(pulse_internal INTERFACE)

@@ -1,13 +1,17 @@
 # Each target installs what it lacks, then builds. docs/development.md describes them.
 
-JOBS ?= $(shell nproc)
+# nproc would answer with OMP_NUM_THREADS, which trainers often set to 1.
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 PREFIX ?= /usr/local
+UNITY ?= ON
 VENV := .venv/bin
 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := $(JOBS)
 # Lets the wheel that the tests build reuse this tree's objects.
 export CCACHE_BASEDIR := $(CURDIR)
+# Container images often set this, and every process of the tests would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/build/minio/bin
 MAKEFLAGS += --no-print-directory
 
@@ -52,7 +56,7 @@ sanitize: sanitize-build
 sanitize-build:
 	@scripts/install_system.sh build python test clang
 	@scripts/install_python.sh
-	$(CONFIGURE) sanitize $(WITH_VENV)
+	$(CONFIGURE) sanitize -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
 	cmake --build --preset sanitize --target pulse_tests
 
 lint: lint-cpp lint-python
@@ -62,8 +66,9 @@ lint-cpp:
 	@scripts/install_python.sh bindings
 	@echo clang-format && clang-format --dry-run --Werror $(FILES)
 	$(CONFIGURE) lint
-	@echo clang-tidy && printf '%s\n' $(filter %.cpp,$(FILES)) | \
-	  xargs -r -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint --extra-arg=-fno-caret-diagnostics
+	@echo clang-tidy && $(VENV)/python scripts/tidy.py --jobs $(JOBS) $(filter %.cpp,$(FILES))
+	@echo each file by itself && $(VENV)/python scripts/compile_alone.py --jobs $(JOBS) \
+	  $(filter %.cpp,$(FILES))
 
 lint-python:
 	@scripts/install_system.sh python
@@ -83,7 +88,7 @@ clean:
 
 # The two halves of a set-up, which run side by side: one waits for the network, one for the cores.
 release-build:
-	$(CONFIGURE) release $(PARTS) $(WITH_VENV)
+	$(CONFIGURE) release $(PARTS) -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
 	cmake --build --preset release
 	cmake --install build/release --component program --prefix build
 

@@ -2,10 +2,17 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
+# ccache makes paths inside the checkout relative, so it would take .venv's nanobind for another one
+# when the tests build the wheel elsewhere. Through this link, both builds give it the same name.
+if(NB_DIR MATCHES "/\\.venv/" AND DEFINED ENV{CCACHE_BASEDIR})
+  file(CREATE_LINK ${NB_DIR} ${CMAKE_CURRENT_BINARY_DIR}/nanobind SYMBOLIC)
+  set(NB_DIR ${CMAKE_CURRENT_BINARY_DIR}/nanobind)
+endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(pulse_python NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(pulse_python PRIVATE pulse_internal)
+pulse_unite_folders(pulse_python)
 # Other extensions in the process may hold their own copies of the static libraries.
 target_link_options(pulse_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(nanobind-static PRIVATE -w)
