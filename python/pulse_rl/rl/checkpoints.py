@@ -1,16 +1,17 @@
 """A run's checkpoints: folders that `from_pretrained` loads, each whole or absent."""
 
 import os
-import pickle
 import re
 import shutil
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
-from pulse_rl.errors import CorruptError, UnsupportedError
+from pulse_rl.errors import CorruptError, InvalidArgumentError, UnsupportedError
 from pulse_rl.rl.learner import Learner
+from pulse_rl.rl.policy import first_line
 
 _FORMAT = 1
 # `pulse publish` and `pulse analyze` know to leave out a file of this name.
@@ -44,16 +45,17 @@ class Checkpoints:
         _sync(self._folder)
 
     def load(self, step: int, learner: Learner) -> dict[str, Any]:
-        path = self._path(step) / _STATE_FILE
+        folder = self._path(step)
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
+            if (found := state.get("format")) != _FORMAT:
+                raise UnsupportedError(f"{folder} has format {found}; upgrade pulse-rl")
+            learner.policy.load_weights(folder)
+        except (OSError, RuntimeError, EOFError, UnpicklingError, InvalidArgumentError) as error:
             raise CorruptError(
-                f"cannot read {path}; move {path.parent} away to resume from an earlier step"
+                f"cannot read the checkpoint ({first_line(error)}); move {folder} away to resume "
+                "from an earlier step"
             ) from error
-        if state.get("format") != _FORMAT:
-            raise UnsupportedError(f"{path} has format {state.get('format')}; upgrade pulse-rl")
-        learner.policy.load_weights(path.parent)
         learner.optimizer.load_state_dict(state["optimizer"])
         return dict(state["extra"])
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
@@ -82,7 +83,7 @@ def _choose_device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise SettingError("device", f"{name!r} cannot be used: {_first_line(error)}") from None
+        raise SettingError("device", f"{name!r} cannot be used: {first_line(error)}") from None
 
 
 def _working_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
@@ -96,9 +97,9 @@ def _working_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype
 def _load_model(source: str | Path, dtype: torch.dtype, device: torch.device) -> Model:
     try:
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InvalidArgumentError(
-            f"cannot load a causal language model from {source}: {_first_line(error)}"
+            f"cannot load a causal language model from {source}: {first_line(error)}"
         ) from error
     # Dropout would make the policy that is trained differ from the one that was sampled.
     return model.to(device).eval()
@@ -109,7 +110,7 @@ def _load_tokenizer(source: str | Path) -> Tokenizer:
         tokenizer = AutoTokenizer.from_pretrained(source)
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(
-            f"cannot load a tokenizer from {source}: {_first_line(error)}"
+            f"cannot load a tokenizer from {source}: {first_line(error)}"
         ) from error
     # A folder with no tokenizer can load as an empty one of the model's class.
     if not tokenizer.encode("1", add_special_tokens=False):
@@ -117,5 +118,5 @@ def _load_tokenizer(source: str | Path) -> Tokenizer:
     return tokenizer
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
