@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from pulse_rl.errors import CorruptError, LocalIOError, NotFoundError
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files keep their byte-order marks.
 
 
-def read_json_values(path: Path, *, may_be_cut: bool = False) -> Iterator[tuple[int, Any]]:
+def read_json_values(
+    path: Path, *, may_be_cut: Callable[[], bool] | None = None
+) -> Iterator[tuple[int, Any]]:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except FileNotFoundError:
@@ -26,13 +28,13 @@ def read_json_values(path: Path, *, may_be_cut: bool = False) -> Iterator[tuple[
 
 
 def parse_json_values(
-    data: bytes, name: str, *, may_be_cut: bool = False
+    data: bytes, name: str, *, may_be_cut: Callable[[], bool] | None = None
 ) -> Iterator[tuple[int, Any]]:
     """Yields each value after the number of its first line.
 
-    With `may_be_cut`, a broken last line that follows a whole value is left out.
+    A broken last line is left out if `may_be_cut()` says so, once the lines before it are read.
     """
-    text = _decode(data, name, may_be_cut=may_be_cut)
+    text = _decode(data, name, is_whole=may_be_cut is None)
     decoder = json.JSONDecoder(strict=False)  # People type tabs into strings.
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
@@ -42,7 +44,7 @@ def parse_json_values(
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             first_line, _, rest = text[start:].partition("\n")
-            if may_be_cut and end and not rest.strip():
+            if not rest.strip() and may_be_cut and may_be_cut():
                 return
             reason = str(error)
             if isinstance(error, json.JSONDecodeError):
@@ -58,10 +60,10 @@ def parse_json_values(
         yield line, value
 
 
-def _decode(data: bytes, name: str, *, may_be_cut: bool) -> str:
+def _decode(data: bytes, name: str, *, is_whole: bool) -> str:
     encoding = json.detect_encoding(data)
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not may_be_cut)
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise CorruptError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None

@@ -48,6 +48,7 @@ class Bars:
 class Table:
     title: str
     rows: Sequence[Sequence[str]]  # The first holds the headings.
+    source: int | None = None  # If it is about only one.
 
 
 @dataclass(frozen=True)

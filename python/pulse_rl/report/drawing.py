@@ -84,15 +84,15 @@ def _draw_curve(axes: Any, plot: Plot, curve: Curve, pen: Pen) -> None:
     if is_smoothed(plot, curve):
         axes.plot(*_thinned(points).T, color=pen.colour, linewidth=0.7, alpha=0.25, zorder=1.9)
         points = _running_mean(points)
-    marker = "o" if len(points) <= _MOST_MARKERS and not (plot.marks or pen.dashes) else None
+    known = np.isfinite(points[:, 1]).sum()
+    dotted = known == 1 or (known <= _MOST_MARKERS and not (plot.marks or pen.dashes))
     style = (0, pen.dashes) if pen.dashes else "-"
-    marker = "o" if np.isfinite(points[:, 1]).sum() == 1 else marker
     axes.plot(
         *_thinned(points).T,
         color=pen.colour,
         linestyle=style,
         linewidth=1.6,
-        marker=marker,
+        marker="o" if dotted else None,
         markersize=3.5,
     )
 
@@ -119,8 +119,8 @@ def _thinned(points: _Array) -> _Array:
 
 def _fit_values(axes: Any, axis: Axis) -> None:
     least, most = axes.dataLim.intervaly
-    if axis.unit is units.size:
-        axes.set_ylim(0, max(1.08 * most, 4))
+    if axis.unit in (units.size, units.seconds):
+        axes.set_ylim(0, max(1.08 * most, 4 if axis.unit is units.size else 1e-3))
     elif math.isclose(least, most, rel_tol=1e-6):
         margin = abs(most) / 100 or 0.01
         axes.set_ylim(least - margin, most + margin)
@@ -149,12 +149,19 @@ def _place_ticks(drawn: Any, axis: Axis) -> None:
 def _tick_labels(ticks: list[float], axis: Axis) -> list[str]:
     """With as many digits as tell them apart."""
     if axis.unit is units.share:
-        return [f"{round(100 * tick, 9) + 0.0:.9g}%" for tick in ticks]
+        digits = _decimals([100 * tick for tick in ticks])
+        return [f"{abs(tick):.{digits}%}" for tick in ticks]
+    if axis.log and axis.unit is units.plain and not axis.whole and len(ticks) > 1:
+        return [f"1e{round(math.log10(tick))}" if tick != 1 else "1" for tick in ticks]
     labels = [axis.unit(tick) for tick in ticks]
-    rounds = not axis.log and any(not math.isclose(float(f"{t:.3g}"), t) for t in ticks)
-    if rounds and axis.unit in (units.plain, units.seconds):
-        return [f"{tick:,.7g}" + " s" * (axis.unit is units.seconds) for tick in ticks]
-    return labels
+    ordinary = all(tick == 0 or 1e-3 <= abs(tick) < 1e6 for tick in ticks)
+    if axis.unit is units.plain and ordinary:
+        return [f"{tick + 0.0:,.{_decimals(ticks)}f}" for tick in ticks]
+    return labels if len(set(labels)) == len(labels) else [f"{tick:.7g}" for tick in ticks]
+
+
+def _decimals(ticks: list[float]) -> int:
+    return next((n for n in range(9) if all(abs(round(t, n) - t) < 1e-10 for t in ticks)), 9)
 
 
 def _for_html(svg: str) -> str:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pulse_rl.report.blocks import Bars, Note, Plot, Section, side_by_side
+from pulse_rl.report.blocks import Bars, Note, Plot, Section, Table, side_by_side
 from pulse_rl.report.drawing import Pen, draw, has_points, is_smoothed
 
 # Okabe and Ito's, which readers with colour blindness can tell apart.
@@ -57,19 +57,16 @@ def _section(section: Section, salt: str) -> str:
         _plot(chart, labels, f"{salt}.{n}") if isinstance(chart, Plot) else _bars(chart, labels)
         for n, chart in enumerate(section.charts)
     )
-    heading = section.title if len(labels) > 1 else f"{section.title}: {labels[0]}"
+    name = _each("small", labels) if len(labels) == 1 else ""
     summary = side_by_side(labels, section.summaries)
     parts = [
-        _each("h2", [heading]),
+        f"<h2>{_text(section.title)} {name}</h2>",
         *(_note(note, labels) for note in section.notes),
         _table(summary) if len(labels) > 1 else _facts(section.summaries[0]),
         '<div class="charts">',
         *charts,
         "</div>",
-        *(
-            f"<details>{_each('summary', [table.title])}{_table(table.rows)}</details>"
-            for table in section.tables
-        ),
+        *(_folded(table, labels) for table in section.tables),
     ]
     return "<section>\n" + "\n".join(parts) + "\n</section>"
 
@@ -88,6 +85,13 @@ def _facts(facts: dict[str, str]) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     lines = (f"<tr>{_each('td' if n else 'th', row)}</tr>\n" for n, row in enumerate(rows))
     return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
+
+
+def _folded(table: Table, labels: Sequence[str]) -> str:
+    title = table.title
+    if table.source is not None and len(labels) > 1:
+        title += f": {labels[table.source]}"
+    return f"<details>{_each('summary', [title])}{_table(table.rows)}</details>"
 
 
 def _figure(title: str, caption: str, content: str, keys: Iterable[tuple[str, Pen]]) -> str:

@@ -63,7 +63,7 @@ def plan_section(sources: Sequence[Source]) -> Section:
         charts.append(Bars(title, caption, unit, values))
     notes = [_with_commands(note, plans[note.source]) for note in verdicts(sources)]
     best = Table("The best codec at each bandwidth", side_by_side(labels, list(map(_best, plans))))
-    tables = [*map(_stages, sources), best]
+    tables = [*(_stages(n, plan) for n, plan in enumerate(plans)), best]
     return Section("Sync plan", labels, notes, list(map(_summary, plans)), charts, tables)
 
 
@@ -100,8 +100,8 @@ def _best(plan: Fields) -> dict[str, str]:
     return {units.rate(link.number("bandwidth")): link.text("best_codec") for link in links}
 
 
-def _stages(source: Source) -> Table:
-    methods = _methods(source.fields)
+def _stages(source: int, plan: Fields) -> Table:
+    methods = _methods(plan)
     columns = [
         {stage: units.seconds(method.number(f"{stage}_seconds")) for stage in _STAGES}
         | {
@@ -110,4 +110,4 @@ def _stages(source: Source) -> Table:
         }
         for method in methods.values()
     ]
-    return Table(f"The stages of a sync in {source.label}", side_by_side(list(methods), columns))
+    return Table("The stages of a sync", side_by_side(list(methods), columns), source)

@@ -39,7 +39,7 @@ def run_section(sources: Sequence[Source]) -> Section:
         verdicts(sources),
         [_summary(report, run) for report, run in zip(reports, runs, strict=True)],
         [*_over_time(reports, runs), *_by_weight_size(runs), *_breakdowns(runs)],
-        [_tensors(label, run) for label, run in zip(labels, runs, strict=True)],
+        [_tensors(n, run) for n, run in enumerate(runs)],
     )
 
 
@@ -108,7 +108,7 @@ def _over_time(reports: list[Fields], runs: list[Fields]) -> list[Plot]:
         ),
         Plot(
             "Sparsity over k steps",
-            "What a worker that skips versions still has right.",
+            "Weights that are bit-identical in checkpoints k apart.",
             k_axis,
             share,
             sparsity(apart, "k"),
@@ -200,9 +200,9 @@ def _coding(run: Fields) -> dict[str, float]:
     return {stage.text("label"): stage.number("bits_per_change") for stage in stages}
 
 
-def _tensors(label: str, run: Fields) -> Table:
+def _tensors(source: int, run: Fields) -> Table:
     rows = [
         [t.text("name"), t.text("kind"), units.share(t.number("sparsity"))]
         for t in run.children("by_tensor")
     ]
-    return Table(f"Every tensor of {label}", [["tensor", "kind", "sparsity"], *rows])
+    return Table("Every tensor", [["tensor", "kind", "sparsity"], *rows], source)

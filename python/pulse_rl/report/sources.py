@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,11 @@ def _read(name: str, label: str) -> list[Source]:
     file = file_of(name)
     shown = str(file or "the pipe")
     sources: list[Source] = []
-    for line, value in _values(name, shown):
+
+    def in_log() -> bool:
+        return bool(sources) and sources[-1].kind == "train"
+
+    for line, value in _values(name, shown, in_log):
         place = f"{shown}, line {line}"
         if not isinstance(value, dict):
             raise CorruptError(f"{place}: not a JSON object; {_EXPECTED}")
@@ -85,8 +89,8 @@ def _read(name: str, label: str) -> list[Source]:
         elif "level" in value and "message" in value:  # From `pulse --json 2>&1`.
             if value["level"] == "error":
                 raise CorruptError(f"{place}: pulse failed: {value['message']}")
-        elif log := next((source for source in sources[-1:] if source.kind == "train"), None):
-            log.lines.append(fields)
+        elif in_log():
+            sources[-1].lines.append(fields)
         elif "step" in value and "reward" in value:
             raise CorruptError(f"{place}: a step with no header; keep the log's first line")
         else:
@@ -96,14 +100,14 @@ def _read(name: str, label: str) -> list[Source]:
     return sources
 
 
-def _values(name: str, shown: str) -> Iterator[tuple[int, Any]]:
+def _values(name: str, shown: str, may_be_cut: Callable[[], bool]) -> Iterator[tuple[int, Any]]:
     file = file_of(name)
     if file and Path(name).is_dir() and not file.exists():
         raise NotFoundError(f"the folder {name} has no {_LOG_NAME}; {_EXPECTED}")
     if file:
-        values = read_json_values(file, may_be_cut=True)
+        values = read_json_values(file, may_be_cut=may_be_cut)
     else:
-        values = parse_json_values(sys.stdin.buffer.read(), shown, may_be_cut=True)
+        values = parse_json_values(sys.stdin.buffer.read(), shown, may_be_cut=may_be_cut)
     try:
         yield from values
     except CorruptError as error:

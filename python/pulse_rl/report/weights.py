@@ -67,7 +67,7 @@ def weights_section(sources: Sequence[Source]) -> Section:
         verdicts(sources),
         [_summary(report) for report in reports],
         charts,
-        [_tensors(source) for source in sources],
+        [_tensors(n, report) for n, report in enumerate(reports)],
     )
 
 
@@ -91,7 +91,7 @@ def _summary(report: Fields) -> dict[str, str]:
     }
 
 
-def _tensors(source: Source) -> Table:
+def _tensors(source: int, report: Fields) -> Table:
     rows = [
         [
             t.text("name"),
@@ -99,7 +99,7 @@ def _tensors(source: Source) -> Table:
             units.plain(t.number("median")),
             units.share(_frozen(t)),
         ]
-        for t in source.fields.children("by_tensor")
+        for t in report.children("by_tensor")
     ]
     headings = ["tensor", "weights", "median size", "frozen in BF16"]
-    return Table(f"Every tensor of {source.label}", [headings, *rows])
+    return Table("Every tensor", [headings, *rows], source)
