@@ -131,12 +131,12 @@ class Loop:
     def _common_step(self) -> int:
         everyones = self._replicas.gather(self._checkpoints.steps())
         step = max(set.intersection(*map(set, everyones)), default=0)
-        # No replica saves twice until all have saved once, so a crash cannot explain more.
-        save_every = self._settings.run.save_every
-        if step == 0 and any(steps and max(steps) > save_every for steps in everyones):
+        # No replica saves again until all have saved, so a crash leaves none further ahead.
+        newest = max(max(steps, default=0) for steps in everyones)
+        if newest > step + self._settings.run.save_every:
             raise InvalidArgumentError(
-                f"the replicas share no checkpoint; by rank they hold the steps {everyones}. "
-                "Does each have the folder that it had before?"
+                f"the replicas share no recent checkpoint; by rank they hold the steps {everyones}. "
+                "Give each the folder that it had before, or move the newer checkpoints away"
             )
         for unshared in self._checkpoints.steps():
             if unshared > step:
