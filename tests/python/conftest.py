@@ -6,6 +6,9 @@ import pytest
 
 import servers
 
+# The models are tiny and the processes many, so more threads would mostly spin, waiting for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def package_for_child_processes(pytestconfig):
