@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +33,7 @@ _STYLE = {
     "lines.scale_dashes": False,
 }
 _MOST_MARKERS = 24
-_FEWEST_TO_SMOOTH = 60
+_FEWEST_TO_SMOOTH = 40
 _COLUMNS = 500  # About a plot's width in pixels.
 
 _Array = NDArray[np.float64]
@@ -48,8 +49,10 @@ def has_points(plot: Plot, curve: Curve) -> bool:
     return bool(np.isfinite(_array(plot, curve)[:, 1]).any())
 
 
-def is_smoothed(plot: Plot, curve: Curve) -> bool:
-    return plot.noisy and len(curve.points) >= _FEWEST_TO_SMOOTH
+def mean_window(plot: Plot) -> int:
+    """Odd, or 0 for no running mean. All curves share it, so that none looks steadier for it."""
+    length = statistics.median_high(len(curve.points) for curve in plot.curves if curve.points)
+    return max(5, length // 20 | 1) if plot.noisy and length >= _FEWEST_TO_SMOOTH else 0
 
 
 def draw(
@@ -81,9 +84,9 @@ def _array(plot: Plot, curve: Curve) -> _Array:
 
 def _draw_curve(axes: Any, plot: Plot, curve: Curve, pen: Pen) -> None:
     points = _array(plot, curve)
-    if is_smoothed(plot, curve):
+    if window := mean_window(plot):
         axes.plot(*_thinned(points).T, color=pen.colour, linewidth=0.7, alpha=0.25, zorder=1.9)
-        points = _running_mean(points)
+        points = _running_mean(points, window)
     known = np.isfinite(points[:, 1]).sum()
     dotted = known == 1 or (known <= _MOST_MARKERS and not (plot.marks or pen.dashes))
     style = (0, pen.dashes) if pen.dashes else "-"
@@ -97,13 +100,15 @@ def _draw_curve(axes: Any, plot: Plot, curve: Curve, pen: Pen) -> None:
     )
 
 
-def _running_mean(points: _Array) -> _Array:
-    """Over a twentieth of the curve. Gaps stay gaps."""
+def _running_mean(points: _Array, window: int) -> _Array:
+    """Gaps stay gaps."""
+
+    def sums(values: _Array) -> _Array:
+        return np.convolve(np.pad(values, window // 2), np.ones(window), "valid")
+
     known = np.isfinite(points[:, 1])
-    window = np.ones(len(points) // 20 | 1)
-    sums = np.convolve(np.where(known, points[:, 1], 0), window, "same")
-    counts = np.maximum(np.convolve(known, window, "same"), 1)
-    return np.column_stack((points[:, 0], np.where(known, sums / counts, np.nan)))
+    means = sums(np.where(known, points[:, 1], 0)) / np.maximum(sums(known.astype(float)), 1)
+    return np.column_stack((points[:, 0], np.where(known, means, np.nan)))
 
 
 def _thinned(points: _Array) -> _Array:

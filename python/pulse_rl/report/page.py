@@ -3,16 +3,18 @@
 import colorsys
 import html
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pulse_rl.report.blocks import Bars, Note, Plot, Section, Table, side_by_side
-from pulse_rl.report.drawing import Pen, draw, has_points, is_smoothed
+from pulse_rl.report.drawing import Pen, draw, has_points, mean_window
 
 # Okabe and Ito's, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ((), (5, 2.5), (1.5, 2), (6, 2, 1.5, 2))
 _GREY = "#57606a"
+_SLASH = re.compile(r"/(?=\w\w)")
 
 
 def render_page(title: str, sections: Sequence[Section]) -> str:
@@ -41,7 +43,8 @@ def _text(text: str) -> str:
 
 
 def _each(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{_text(text)}</{tag}>" for text in texts)
+    """A long path may wrap after a slash."""
+    return "".join(f"<{tag}>{_SLASH.sub('/<wbr>', _text(text))}</{tag}>" for text in texts)
 
 
 def _colour(index: int) -> str:
@@ -127,8 +130,8 @@ def _plot(plot: Plot, labels: Sequence[str], salt: str) -> str:
     drawing = drawing.replace("<svg", f'<svg aria-label="{_text(plot.title)}"', 1)
     keys = _source_keys(labels, (curve.source for curve in curves))
     keys += [(name, pen) for name, pen in variants.items() if name]
-    smoothed = any(is_smoothed(plot, curve) for curve in curves)
-    return _figure(plot.title, plot.caption + " Bold: a running mean." * smoothed, drawing, keys)
+    smoothing = f" Bold: the mean of {window} points." if (window := mean_window(plot)) else ""
+    return _figure(plot.title, plot.caption + smoothing, drawing, keys)
 
 
 def _bars(bars: Bars, labels: Sequence[str]) -> str:

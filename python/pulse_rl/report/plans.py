@@ -42,7 +42,8 @@ def plan_section(sources: Sequence[Source]) -> Section:
     charts: list[Plot | Bars] = [
         Plot(
             "Utilisation against bandwidth",
-            "If a worker waits only for the download. The vertical line is the bandwidth given.",
+            "If a worker waits only for the download. PULSE takes the codec that syncs soonest. "
+            "The vertical line is the bandwidth given.",
             Axis(units.rate, "bandwidth of a worker", log=True),
             Axis(units.share),
             curves,

@@ -53,22 +53,21 @@ def read_sources(inputs: list[str], labels: list[str] | None) -> list[Source]:
 
 
 def _labels(inputs: list[str]) -> list[str]:
-    """Each path, less the start and the end that all share. A pipe's name says nothing."""
+    """The shortest end of each path that sets it apart. A pipe's name says nothing."""
     paths: dict[str, tuple[str, ...]] = {}
     for name in inputs:
         if (file := file_of(name)) and file.is_file():
             path = Path(os.path.normpath(file.absolute()))
             paths[name] = (path.parent if path.name == _LOG_NAME else path.with_suffix("")).parts
-    parts = set(paths.values())
-    start, end = 0, 0
-    while parts and min(map(len, parts)) > start + end + 1:
-        if len({path[start] for path in parts}) == 1:
-            start += 1
-        elif len({path[-1 - end] for path in parts}) == 1:
-            end += 1
-        else:
-            break
-    return ["/".join(paths.get(name, ())[start : -end or None]) for name in inputs]
+    while len(set(paths.values())) > 1 and len({path[-1:] for path in paths.values()}) == 1:
+        paths = {name: path[:-1] for name, path in paths.items()}
+
+    def label(path: tuple[str, ...]) -> str:
+        others = set(paths.values()) - {path}
+        ends = (path[-length:] for length in range(1, len(path)))
+        return "/".join(next((e for e in ends if all(o[-len(e) :] != e for o in others)), path[1:]))
+
+    return [label(paths.get(name, ())) for name in inputs]
 
 
 def _read(name: str, label: str) -> list[Source]:

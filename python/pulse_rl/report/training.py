@@ -90,7 +90,8 @@ def _summary(log: _Log) -> dict[str, str]:
         ends = fmean(rewards[:tenth]), fmean(rewards[-tenth:])
         rows["reward, first and last tenth"] = " → ".join(map(units.plain, ends))
     if passes := _values(log, "pass_at_1"):
-        rows["pass@1, first and last"] = " → ".join(map(units.share, (passes[0], passes[-1])))
+        first_and_last = passes[:1] + passes[1:][-1:]
+        rows["pass@1, first and last"] = " → ".join(map(units.share, first_and_last))
     for name, key, reduce in (
         ("weight sparsity, mean", "weight_sparsity", fmean),
         ("weight sparsity, least", "weight_sparsity", min),

@@ -18,7 +18,8 @@ class Page(HTMLParser):
         self.facts = {d.findtext("dt"): d.findtext("dd") for d in self.root.findall(".//dl/div")}
 
     def handle_starttag(self, tag, attributes):
-        self._builder.start(tag, dict(attributes))
+        if tag != "wbr":
+            self._builder.start(tag, dict(attributes))
         if tag == "meta":
             self._builder.end(tag)
 

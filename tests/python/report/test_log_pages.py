@@ -70,6 +70,15 @@ def test_a_long_log_makes_a_small_page_with_a_running_mean(report):
     assert len(mean) > 20 and all(abs(reward - step / 20000) < 0.05 for step, reward in mean)
 
 
+def test_each_input_is_named_by_what_sets_it_apart(report):
+    names = ["a/lr1/out/steps.jsonl", "b/lr1/out/steps.jsonl", "b/lr2/out/steps.jsonl"]
+    for name in names:
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text(log_text([]))
+    page = report(*names, "-", pipe=log_text([]) * 2)
+    assert page.summary()[""] == ["a/lr1", "b/lr1", "lr2", "tiny (1)", "tiny (2)"]
+
+
 def test_names_stay_text(report):
     text = log_text([], model="<i>$a$", note="\x1b").replace("$a", "\\ud83d$a")
     page = report(pipe=text)
