@@ -40,7 +40,7 @@ def test_a_run(report, printed):
     assert len(page.figures) == 9 + ("coding" in run)
     assert run["verdict"]["text"][0] in page.text
     assert page.facts["sparsity, mean"] == "99.00%"
-    assert page.facts["patch, mean"] == f"{run['by_k'][0]['bytes']['context']} B"
+    assert page.facts["patch, mean"] == f"{run['by_k'][0]['bytes']['context'] / 1000:.3g} kB"
     [curve] = page.curves("Sparsity at each step")
     expected = [(step["to"], step["sparsity"]) for step in run["steps"]]
     assert np.array(curve) == pytest.approx(np.array(expected), abs=1e-5)
