@@ -135,7 +135,7 @@ class Loop:
         newest = max(max(steps, default=0) for steps in everyones)
         if newest > step + self._settings.run.save_every:
             raise InvalidArgumentError(
-                f"the replicas share no recent checkpoint; by rank they hold the steps {everyones}. "
+                f"the replicas share no recent checkpoint; by rank they hold steps {everyones}. "
                 "Give each the folder that it had before, or move the newer checkpoints away"
             )
         for unshared in self._checkpoints.steps():
