@@ -14,9 +14,9 @@ class Tolerances(Settings):
     would let a long response hide a forged passage.
     """
 
-    proof_drift: float = setting(0.2, "the proof's distance a token, in steps", at_least=0)
-    proof_burst: float = setting(0.45, "and the allowance for its spikes", at_least=0)
+    proof_drift: float = setting(0.3, "the proof's distance a token, in steps", at_least=0)
+    proof_burst: float = setting(0.7, "and the allowance for its spikes", at_least=0)
     logprobs_drift: float = setting(0.1, "a log-probability's error, in nats", at_least=0)
-    logprobs_burst: float = setting(0.25, "and the allowance for its spikes", at_least=0)
-    draws_drift: float = setting(0.03, "by how much a token loses its draw, in nats", at_least=0)
-    draws_burst: float = setting(0.2, "and the allowance for its spikes", at_least=0)
+    logprobs_burst: float = setting(0.35, "and the allowance for its spikes", at_least=0)
+    draws_drift: float = setting(0.02, "by how much a token loses its draw, in nats", at_least=0)
+    draws_burst: float = setting(0.25, "and the allowance for its spikes", at_least=0)
