@@ -8,6 +8,8 @@ from pulse_rl import __version__
 from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.integrations import follow_command
 from pulse_rl.report import command as report_command
+from pulse_rl.rl.nodes import commands as role_commands
+from pulse_rl.rl.nodes import local as local_command
 from pulse_rl.rl.train import command as train_command
 
 # Each has DESCRIPTION, add_arguments and run, and imports PyTorch only inside run.
@@ -15,6 +17,10 @@ _COMMANDS = {
     "follow": follow_command,
     "report": report_command,
     "train": train_command,
+    "local": local_command,
+    "trainer": role_commands.TRAINER,
+    "worker": role_commands.WORKER,
+    "validator": role_commands.VALIDATOR,
 }
 _EXTRAS = {
     "torch": "rl",

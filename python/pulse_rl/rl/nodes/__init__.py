@@ -1,0 +1,1 @@
+"""A trainer, workers and validators that meet only in a bucket. docs/nodes.md has the protocol."""

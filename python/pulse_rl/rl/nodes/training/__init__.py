@@ -1,0 +1,1 @@
+"""The trainer role. `trainer.py` has its main loop."""

@@ -1,0 +1,1 @@
+"""The validator role. `validator.py` has its main loop."""
