@@ -35,6 +35,8 @@ target_link_libraries(pulse PRIVATE ${PULSE_DEPENDENCIES})
 target_compile_definitions(pulse PRIVATE HWY_WANT_AVX3_DL)
 set_source_files_properties(src/base/version.cpp PROPERTIES
   COMPILE_DEFINITIONS PULSE_VERSION="${PROJECT_VERSION}")
+# Replicas must get the same bits on processors with and without fused multiply-add.
+set_source_files_properties(src/loco/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(pulse PRIVATE ${pulse_sources})
 pulse_unite_folders(pulse)

@@ -15,4 +15,5 @@ NB_MODULE(_core, module) {
   bind_readers(module);
   bind_store(module);
   bind_proofs(module);
+  bind_loco(module);
 }

@@ -13,5 +13,6 @@ void bind_publisher(nb::module_& module);
 void bind_readers(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_proofs(nb::module_& module);
+void bind_loco(nb::module_& module);
 
 }  // namespace pulse::python

@@ -17,12 +17,14 @@ from pulse_rl.errors import (
     UntrustedError,
     WrongBaseError,
 )
+from pulse_rl.loco import LoCo
 from pulse_rl.patches import apply, apply_files, diff, diff_files, digest, inspect_patch
 from pulse_rl.publisher import Publisher, Receipt
 from pulse_rl.puller import Puller, pull
 from pulse_rl.records import (
     Arrival,
     GcReport,
+    LoCoRound,
     PatchInfo,
     Retention,
     SparseChange,
@@ -47,6 +49,8 @@ __all__ = [
     "FencedError",
     "GcReport",
     "InvalidArgumentError",
+    "LoCo",
+    "LoCoRound",
     "LocalIOError",
     "NotFoundError",
     "PatchInfo",

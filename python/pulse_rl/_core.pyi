@@ -149,6 +149,33 @@ class Update:
     def apply_to(self, target: Sequence[tuple[_Info, _Bytes]]) -> None: ...
     def commit(self) -> None: ...
 
+LOCO_WINDOW_WEIGHTS: int
+_Floats: TypeAlias = NDArray[numpy.float32]
+
+class LocoReplica:
+    def __init__(
+        self,
+        tensors: Sequence[_Info],
+        rank: int,
+        replicas: int,
+        *,
+        dense: bool,
+        gain: float,
+        value_bits: int,
+        floor: float,
+        outer_lr: float,
+        outer_momentum: float,
+        threads: int,
+    ) -> None: ...
+    def windows(self) -> list[list[tuple[int, int, int]]]: ...
+    def state(self, tensor: int) -> tuple[_Floats, _Floats, _Floats]: ...
+    def digest(self) -> str: ...
+    def encode(self, round: int, window: int, weights: Sequence[_Bytes]) -> tuple[_Bytes, int]: ...
+    def check(self, round: int, window: int, messages: Sequence[_Bytes]) -> None: ...
+    def apply(
+        self, round: int, window: int, messages: Sequence[_Bytes], weights: Sequence[_Bytes]
+    ) -> None: ...
+
 class Subscriber:
     def __init__(
         self,

@@ -99,3 +99,17 @@ class GcReport:
     objects: int
     bytes: int
     damaged_anchors: list[int]
+
+
+@dataclass(frozen=True)
+class LoCoRound:
+    """What one rank did in a round of LoCo. Under FSDP2, the figures are of its shard."""
+
+    round: int  # From 1.
+    share_sent: float  # Of the weights.
+    message_bytes: int
+    dense_bytes: int  # The weights as FP32.
+    sent_bytes: int  # To all other ranks, with sizes and votes.
+    received_bytes: int
+    seconds: float  # With the wait for the slowest rank.
+    digest: str  # Of theta, as `pulse_rl.digest` gives it for FP32 tensors.

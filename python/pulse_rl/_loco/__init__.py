@@ -1,0 +1,1 @@
+"""The parts of `pulse_rl.LoCo`. All but `settings` import PyTorch."""

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "loco/grid.h"
+#include "loco/kernels.h"
+
+// One block's sent values to bytes and back, a tile at a time. Both classes can be used again.
+namespace pulse::loco {
+
+class BlockWriter {
+ public:
+  explicit BlockWriter(const LocoOptions& options);
+  ~BlockWriter();
+
+  void start();
+  // `sent` is zero where nothing is sent.
+  void add(const Tile& tile, const float* theta, const float* sent, uint32_t floor);
+  LocoMessage finish();
+
+ private:
+  struct Buffers;
+
+  void write_sparse();
+
+  LocoOptions options_;
+  const Kernels* simd_ = nullptr;
+  std::unique_ptr<Buffers> buffers_;
+  ByteWriter out_;
+  uint64_t dense_entries_ = 0;
+};
+
+// Throws kCorrupt. The bytes may come from anyone.
+class BlockReader {
+ public:
+  explicit BlockReader(const LocoOptions& options) : options_(options) {}
+
+  void start(const Block& block, ByteView bytes);
+  // Adds the next tile's values to `total`, or with null only checks them.
+  void read(const Tile& tile, const float* theta, float* total);
+  // Bad bytes may show only here.
+  void finish() const;
+
+ private:
+  void read_tables(ByteView bytes);
+
+  LocoOptions options_;
+  const Kernels* simd_ = nullptr;
+  bool is_empty_ = true;
+  ByteReader per_tile_{{}, ""};  // The floors, or in a dense block the values.
+  size_t value_bytes_ = 0;
+  std::vector<tans::Decoder> tables_;
+  BlockCursor cursor_{};
+};
+
+}  // namespace pulse::loco

@@ -1,0 +1,62 @@
+#include "loco/kernels.h"
+
+#include "codec/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "loco/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "loco/arithmetic-inl.h"
+#include "loco/coding-inl.h"
+
+namespace pulse::loco::HWY_NAMESPACE {
+
+Kernels list_kernels() {
+  return {
+      .measure = measure,
+      .split = split,
+      .add = add,
+      .largest = largest,
+      .step = step,
+      .cast = cast,
+      .select = select,
+      .write_positions = write_positions,
+      .write_values = write_values,
+      .read_tile = read_tile,
+  };
+}
+
+}  // namespace pulse::loco::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace pulse::loco {
+namespace {
+
+HWY_EXPORT(list_kernels);
+
+Kernels kernels_for([[maybe_unused]] int64_t target) {
+#if (HWY_TARGETS & (HWY_TARGETS - 1)) == 0
+  return HWY_STATIC_DISPATCH(list_kernels)();
+#else
+  hwy::ChosenTarget choice;
+  choice.Update(target);
+  return HWY_DISPATCH_TABLE(list_kernels)[choice.GetIndex()]();
+#endif
+}
+
+}  // namespace
+
+const Kernels& kernels() {
+  static const std::map<std::string_view, Kernels> by_name = [] {
+    std::map<std::string_view, Kernels> all;
+    for (const codec::SimdTarget& target : codec::simd_targets()) {
+      all.emplace(target.name, kernels_for(target.bit));
+    }
+    return all;
+  }();
+  return by_name.at(codec::simd_target());
+}
+
+}  // namespace pulse::loco
+#endif

@@ -1,0 +1,105 @@
+// Highway includes this once for each target, and flips the guard in between.
+#if defined(PULSE_LOCO_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PULSE_LOCO_VECTORS_INL_H
+#undef PULSE_LOCO_VECTORS_INL_H
+#else
+#define PULSE_LOCO_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "loco/kernels.h"
+
+// The vector types of the kernels, and moves between lanes.
+HWY_BEFORE_NAMESPACE();
+namespace pulse::loco::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// A table of shuffles for each mask stays small up to eight lanes.
+constexpr size_t kMostLanes = 8;
+using IntTag = hn::CappedTag<int32_t, kMostLanes>;
+using FloatTag = hn::Rebind<float, IntTag>;
+using ByteTag = hn::Rebind<uint8_t, IntTag>;
+using WordTag = hn::Rebind<uint16_t, IntTag>;
+using Ints = hn::Vec<IntTag>;
+using Floats = hn::Vec<FloatTag>;
+
+HWY_INLINE Ints ints(uint32_t bits) { return hn::Set(IntTag(), static_cast<int32_t>(bits)); }
+HWY_INLINE Ints bits_of(Floats floats) { return hn::BitCast(IntTag(), floats); }
+HWY_INLINE Floats floats_of(Ints bits) { return hn::BitCast(FloatTag(), bits); }
+HWY_INLINE Ints magnitude_of(Ints bits) { return hn::And(bits, ints(kMagnitudeMask)); }
+HWY_INLINE Ints sign_of(Ints bits) { return hn::And(bits, ints(~kMagnitudeMask)); }
+
+HWY_INLINE Ints plus(Ints left, Ints right) {  // Wraps, which a signed scalar sum must not.
+  const hn::RebindToUnsigned<IntTag> d;
+  return hn::BitCast(IntTag(), hn::Add(hn::BitCast(d, left), hn::BitCast(d, right)));
+}
+
+// Weights and messages lie at any alignment.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> load_unaligned(Tag d, const uint8_t* from) {
+  std::array<hn::TFromD<Tag>, kMostLanes> lanes;
+  std::memcpy(lanes.data(), from, hn::Lanes(d) * sizeof(lanes[0]));
+  return hn::LoadU(d, lanes.data());
+}
+
+HWY_INLINE Ints load_words(const uint8_t* from) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::PromoteTo(IntTag(), load_unaligned(WordTag(), from));
+#else
+  const hn::Repartition<uint8_t, WordTag> bytes;
+  return hn::PromoteTo(IntTag(), hn::BitCast(WordTag(), hn::LoadU(bytes, from)));
+#endif
+}
+
+HWY_INLINE Floats load_floats(const uint8_t* from) {
+#if HWY_TARGET == HWY_SCALAR
+  return load_unaligned(FloatTag(), from);
+#else
+  return hn::BitCast(FloatTag(), hn::LoadU(hn::Repartition<uint8_t, IntTag>(), from));
+#endif
+}
+
+HWY_INLINE uint32_t largest_lane(Ints lanes) {
+  return static_cast<uint32_t>(hn::GetLane(hn::MaxOfLanes(IntTag(), lanes)));
+}
+
+HWY_INLINE size_t mask_bits(hn::Mask<IntTag> mask) {
+  std::array<uint8_t, 8> bits{};
+  hn::StoreMaskBits(IntTag(), mask, bits.data());
+  return bits[0];
+}
+
+// For each mask, the lane that each lane takes its value from. Highway 1.0 has no expansion, and
+// its compression copies its table at every call.
+struct Shuffles {
+  using Table = std::array<std::array<uint8_t, kMostLanes>, 1 << kMostLanes>;
+  Table pack{};
+  Table pack_reversed{};
+  Table unpack{};
+};
+
+constexpr Shuffles kShuffles = [] {
+  Shuffles shuffles;
+  for (unsigned mask = 0; mask < 1 << kMostLanes; ++mask) {
+    uint8_t before = 0;
+    for (uint8_t lane = 0; lane < kMostLanes; ++lane) {
+      if ((mask >> lane & 1) == 0) continue;
+      shuffles.pack[mask][before] = lane;
+      shuffles.pack_reversed[mask][std::popcount(mask) - 1 - before] = lane;
+      shuffles.unpack[mask][lane] = before++;
+    }
+  }
+  return shuffles;
+}();
+
+HWY_INLINE Ints shuffle(Ints lanes, const Shuffles::Table& table, size_t mask) {
+  const Ints from = hn::PromoteTo(IntTag(), hn::LoadU(ByteTag(), table[mask].data()));
+  return hn::TableLookupLanes(lanes, hn::IndicesFromVec(IntTag(), from));
+}
+
+}  // namespace pulse::loco::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
