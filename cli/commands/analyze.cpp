@@ -1,5 +1,6 @@
 #include "analysis/quantities.h"
 #include "analysis/run_report.h"
+#include "analysis/run_verdict.h"
 #include "analysis/weights_report.h"
 #include "command.h"
 
@@ -26,7 +27,10 @@ class AnalyzeCommand : public Command {
                    number_into(options_.pairs, 1)),
             flag("--keep-order", "Do not sort checkpoints by the numbers in their paths",
                  keep_order_),
-            flag("--full", "List every step and every tensor", in_full_),
+            flag("--exact", "Size the dense codec on all chunks of a large model, not a sample",
+                 exact_),
+            flag("--full", "List every step and tensor, and what each part of the coding saves",
+                 in_full_),
         }};
   }
 
@@ -50,6 +54,7 @@ class AnalyzeCommand : public Command {
     }
 
     const auto prediction = lr_ || betas_ ? std::optional(predict(first, run)) : std::nullopt;
+    if (exact_) options_.exact_dense_bytes = UINT64_MAX;
     const RunAnalysis found = analyze_run(checkpoints, options_, run);
     Lines lines = report_lines(found, checkpoints, in_full_);
     if (prediction) {
@@ -81,6 +86,7 @@ class AnalyzeCommand : public Command {
   std::optional<std::pair<double, double>> betas_;
   RunAnalysisOptions options_;
   bool keep_order_ = false;
+  bool exact_ = false;
   bool in_full_ = false;
 };
 

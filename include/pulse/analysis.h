@@ -42,8 +42,9 @@ constexpr std::array kAllCodecs = {Codec::kContext, Codec::kValues, Codec::kValu
                                    Codec::kDense};
 
 struct PatchSizes {
-  std::array<uint64_t, kAllCodecs.size()> by_codec{};  // Exactly what diff_files writes.
-  uint64_t paper = 0;  // Row gaps, column gaps and new values under zstd level 1.
+  std::array<uint64_t, kAllCodecs.size()> by_codec{};  // What diff_files writes.
+  uint64_t paper = 0;       // Row gaps, column gaps and new values under zstd level 1.
+  uint64_t no_context = 0;  // The context codec, kept from seeing the old exponents.
 
   [[nodiscard]] uint64_t of(Codec codec) const { return by_codec.at(static_cast<size_t>(codec)); }
   uint64_t& of(Codec codec) { return by_codec.at(static_cast<size_t>(codec)); }
@@ -52,6 +53,7 @@ struct PatchSizes {
 struct StepChange : Changed {
   uint64_t dense_bytes = 0;
   PatchSizes bytes;
+  bool dense_estimated = false;  // The size under the dense codec is from a sample.
 };
 
 // The pairs of checkpoints that were compared k apart.
@@ -92,6 +94,9 @@ struct ChangeSeries {
 struct RunAnalysisOptions {
   std::vector<size_t> ks;  // Default: the powers of two. 1 is always among them.
   size_t pairs = 8;        // The most pairs to compare for each k above 1, evenly spread.
+  // Above this size of checkpoint, the dense codec's size comes from a sample of the chunks, since
+  // compressing them all takes longer than everything else together.
+  uint64_t exact_dense_bytes = 300'000'000;
 };
 
 struct RunAnalysis {

@@ -10,7 +10,11 @@
 namespace pulse {
 namespace {
 
-constexpr std::array kSparseCodecs = {Codec::kContext, Codec::kValues, Codec::kValuesLz4};
+// The first one's scan serves the values codecs too. The last is shown no exponents.
+constexpr std::array kSparseCodecs = {Codec::kContext, Codec::kValues, Codec::kValuesLz4,
+                                      Codec::kContext};
+constexpr size_t kNoContext = kSparseCodecs.size() - 1;
+constexpr uint64_t kDenseSampleStride = 8;
 // The paper compresses a tensor at a time; this bounds the memory for a dense one.
 constexpr size_t kPaperFrameChanges = 512 * kKiB;
 
@@ -20,6 +24,13 @@ void for_each_chunk(const Range& range, const Visit& visit) {
     end = next_edge(at, kCellBytes, range.end);
     visit(Range{range.tensor, at, end});
   }
+}
+
+// The context codec puts all the lanes of an integer dtype in one class.
+Dtype without_exponent(Dtype dtype) {
+  const LaneFormat format = lane_format(dtype);
+  if (format.exponent_bits == 0) return dtype;
+  return format.bytes == 1 ? Dtype::kU8 : format.bytes == 2 ? Dtype::kU16 : Dtype::kU32;
 }
 
 // Cuts chunks into groups as the encoder does, and keeps only their index entries.
@@ -83,8 +94,9 @@ std::vector<Task> cut_tasks(const Layout& before, const Layout& after) {
 // One thread's state.
 class Scanner {
  public:
-  Scanner(const Weights& before, const Weights& after, bool in_full)
-      : before_(before), after_(after), in_full_(in_full) {
+  // Sizes one chunk in `dense_stride` under the dense codec, or for 0 none.
+  Scanner(const Weights& before, const Weights& after, bool tally_moves, uint64_t dense_stride)
+      : before_(before), after_(after), tally_moves_(tally_moves), dense_stride_(dense_stride) {
     sizers_.reserve(kSparseCodecs.size());
     for (const Codec codec : kSparseCodecs) sizers_.emplace_back(*after.layout(), codec);
   }
@@ -115,29 +127,40 @@ class Scanner {
       const ByteView old = before_.read(*piece.origin, chunk.begin, old_bytes_.take(chunk.size()));
       codec::ChangeList& changes = *changes_;
       sizers_[0].frame.scan(dtype, old, now, changes);
-      if (in_full_) moves.add_chunk(dtype, old, changes);
-      for (GroupSizer& sizer : sizers_) {
-        sizer.frame.add_changes({dtype, static_cast<uint32_t>(now.size())}, changes, dense_size);
+      if (tally_moves_) moves.add_chunk(dtype, old, changes);
+      const auto bytes = static_cast<uint32_t>(now.size());
+      for (size_t i = 0; i < kNoContext; ++i) {
+        sizers_[i].frame.add_changes({dtype, bytes}, changes, dense_size);
       }
       piece.changed += codec::changed_elements(dtype, changes);
       paper_.add(chunk.begin / lane_format(dtype).bytes, changes);
       if (paper_.count() >= kPaperFrameChanges) task.paper_bytes += paper_.finish().packed.size();
+      codec::GroupFrame& blind = sizers_[kNoContext].frame;
+      if (changes.count != 0) blind.scan(without_exponent(dtype), old, now, changes);
+      blind.add_changes({without_exponent(dtype), bytes}, changes, dense_size);
     } else {
       for (GroupSizer& sizer : sizers_) sizer.frame.add_dense(dense_size());
       piece.changed += chunk.size() / element_bytes(dtype);
       task.paper_bytes += chunk.size();
     }
     for (GroupSizer& sizer : sizers_) sizer.added(chunk);
-    if (in_full_) task.dense_sizes.push_back(static_cast<uint32_t>(dense_size()));
+    if (dense_stride_ == 0) return;
+    // A chunk that is not sampled follows a whole one of its tensor, and shrinks as that did.
+    const bool sampled = (chunk.begin - piece.range.begin) / kCellBytes % dense_stride_ == 0;
+    const uint64_t size = sampled || known_size != 0
+                              ? dense_size()
+                              : 1 + (task.dense_sizes.back() - 1) * chunk.size() / kCellBytes;
+    task.dense_sizes.push_back(static_cast<uint32_t>(size));
   }
 
   const Weights& before_;
   const Weights& after_;
-  bool in_full_;
+  bool tally_moves_;
+  uint64_t dense_stride_;
   Scratch old_bytes_;
   Scratch new_bytes_;
   std::unique_ptr<codec::ChangeList> changes_ = std::make_unique_for_overwrite<codec::ChangeList>();
-  std::vector<GroupSizer> sizers_;  // The context codec's is first, since its scan serves all.
+  std::vector<GroupSizer> sizers_;  // As kSparseCodecs.
   codec::DenseWriter dense_;
   PaperWriter paper_;
 };
@@ -164,13 +187,17 @@ uint64_t dense_patch_bytes(const Layout& layout, const std::vector<Task>& tasks,
 
 }  // namespace
 
-Comparison compare(const Weights& before, const Weights& after, bool in_full, const RunOptions& run,
-                   const std::function<void(uint64_t)>& on_read) {
+Comparison compare(const Weights& before, const Weights& after, const CompareOptions& options,
+                   const RunOptions& run, const std::function<void(uint64_t)>& on_read) {
   const Layout& layout = *after.layout();
   std::vector<Task> tasks = cut_tasks(*before.layout(), layout);
+  uint64_t dense_stride = 0;
+  if (options.exact_dense_bytes) {
+    dense_stride = layout.total_bytes() <= *options.exact_dense_bytes ? 1 : kDenseSampleStride;
+  }
   std::vector<std::optional<Scanner>> scanners(thread_count(run.threads));
   parallel_for(tasks.size(), thread_count(run.threads), [&](unsigned worker, size_t task) {
-    if (!scanners[worker]) scanners[worker].emplace(before, after, in_full);
+    if (!scanners[worker]) scanners[worker].emplace(before, after, options.moves, dense_stride);
     scanners[worker]->run(tasks[task], run.cancel);
     uint64_t bytes = 0;
     for (const Task::Piece& piece : tasks[task].pieces) bytes += piece.range.size();
@@ -201,24 +228,13 @@ Comparison compare(const Weights& before, const Weights& after, bool in_full, co
       std::move(task.groups[i].begin(), task.groups[i].end(),
                 std::back_inserter(index.parts[0].groups));
     }
-    step.bytes.of(index.codec) = patch_file_bytes(index);
+    (i == kNoContext ? step.bytes.no_context : step.bytes.of(index.codec)) =
+        patch_file_bytes(index);
   }
-  if (in_full) step.bytes.of(Codec::kDense) = dense_patch_bytes(layout, tasks, step.elements);
+  if (dense_stride != 0)
+    step.bytes.of(Codec::kDense) = dense_patch_bytes(layout, tasks, step.elements);
+  step.dense_estimated = dense_stride > 1;
   return result;
-}
-
-void check_same_model(const Layout& before, const Layout& after, const std::string& before_name,
-                      const std::string& after_name) {
-  for (size_t tensor = 0; tensor < after.tensors().size(); ++tensor) {
-    const std::optional<size_t> old = before.find(after.tensors()[tensor].name);
-    if (old && after.bytes(tensor) > 0 &&
-        before.tensors()[*old].shape == after.tensors()[tensor].shape) {
-      return;
-    }
-  }
-  fail(Code::kInvalidArgument,
-       "{} and {} have no tensor of the same name and shape, so they are not steps of one run",
-       quote(before_name), quote(after_name));
 }
 
 }  // namespace pulse

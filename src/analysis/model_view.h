@@ -1,81 +1,21 @@
 #pragma once
 
-#include "analysis/float_grid.h"
 #include "tensor/checkpoint.h"
-#include "tensor/dtype.h"
-#include "tensor/file_names.h"
 
 // A checkpoint as it is stored, or as it would be served.
 namespace pulse {
 
-inline std::unique_ptr<Checkpoint> open_model(const fs::path& path) {
-  return Checkpoint::open(path, {std::string(kSingleFileName)});
-}
+std::unique_ptr<Checkpoint> open_model(const fs::path& path);
+// With `as_bf16`, F32 tensors read as their cast to BF16.
+std::unique_ptr<Weights> open_view(const fs::path& path, bool as_bf16);
 
-inline uint64_t element_count(const Layout& layout, size_t tensor) {
-  return layout.bytes(tensor) / element_bytes(layout.tensors()[tensor].dtype);
-}
+uint64_t element_count(const Layout& layout, size_t tensor);
+std::map<Dtype, uint64_t> elements_by_dtype(const Layout& layout);
+// Whether over half of the elements have this dtype.
+bool is_mostly(Dtype dtype, const Layout& layout);
 
-inline std::map<Dtype, uint64_t> elements_by_dtype(const Layout& layout) {
-  std::map<Dtype, uint64_t> counts;
-  for (size_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
-    counts[layout.tensors()[tensor].dtype] += element_count(layout, tensor);
-  }
-  return counts;
-}
-
-inline bool is_mostly(Dtype dtype, const Layout& layout) {
-  uint64_t others = 0;
-  std::map<Dtype, uint64_t> counts = elements_by_dtype(layout);
-  for (const auto& [other, count] : counts) others += other == dtype ? 0 : count;
-  return counts[dtype] > others;
-}
-
-// Has F32 tensors as BF16, in the files that a publisher would make of them.
-class Bf16View final : public Weights {
- public:
-  explicit Bf16View(std::unique_ptr<Weights> stored) : stored_(std::move(stored)) {
-    const Layout& layout = *stored_->layout();
-    std::vector<TensorInfo> tensors = layout.tensors();
-    for (TensorInfo& tensor : tensors) {
-      if (tensor.dtype == Dtype::kF32) tensor.dtype = Dtype::kBF16;
-    }
-    SideFiles side_files;
-    for (const FileEntry& file : layout.files()) {
-      if (!file.holds_tensors && !is_shard_index(file.path)) side_files[file.path] = *file.content;
-    }
-    layout_ = Layout::standard(std::move(tensors), layout.aliases(), side_files);
-  }
-
-  [[nodiscard]] const LayoutPtr& layout() const override { return layout_; }
-
-  [[nodiscard]] ByteView read(size_t tensor, uint64_t offset,
-                              MutableByteView scratch) const override {
-    if (stored_->layout()->tensors()[tensor].dtype != Dtype::kF32) {
-      return stored_->read(tensor, offset, scratch);
-    }
-    std::array<uint8_t, 64 * kKiB> space;
-    for (size_t done = 0; done < scratch.size(); done += space.size() / 2) {
-      const size_t count = std::min(scratch.size() - done, space.size() / 2) / 2;
-      const uint8_t* wide =
-          stored_->read(tensor, 2 * (offset + done), {space.data(), 4 * count}).data();
-      uint8_t* narrow = &scratch[done];
-      for (size_t i = 0; i < count; ++i)
-        store(narrow + 2 * i, bf16_of(load<uint32_t>(wide + 4 * i)));
-    }
-    return scratch;
-  }
-
-  void check_unchanged() const override { stored_->check_unchanged(); }
-
- private:
-  std::unique_ptr<Weights> stored_;
-  LayoutPtr layout_;
-};
-
-inline std::unique_ptr<Weights> open_view(const fs::path& path, bool as_bf16) {
-  if (as_bf16) return std::make_unique<Bf16View>(open_model(path));
-  return open_model(path);
-}
+// Throws kInvalidArgument if the two have no tensor's name and shape in common.
+void check_same_model(const Layout& before, const Layout& after, const std::string& before_name,
+                      const std::string& after_name);
 
 }  // namespace pulse

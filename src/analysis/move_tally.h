@@ -1,6 +1,5 @@
 #pragma once
 
-#include "analysis/float_grid.h"
 #include "codec/kernels.h"
 #include "pulse/analysis.h"
 
@@ -9,102 +8,22 @@ namespace pulse {
 // Which sizes of weight changed, and how far. Dtypes with no exponent are left out.
 class MoveTally {
  public:
-  void add_chunk(Dtype dtype, ByteView before, const codec::ChangeList& changes) {
-    const LaneFormat format = lane_format(dtype);
-    if (format.exponent_bits == 0) return;
-    Counts& counts = by_dtype_[dtype];
-    codec::kernels().count_exponents(format, before, counts.elements);
-    const uint32_t infinite = infinite_exponent(dtype);
-    codec::with_lane_type(format.bytes, [&](auto zero) {
-      using Lane = decltype(zero);
-      const auto place = [](uint32_t bits) -> int64_t {
-        return static_cast<std::make_signed_t<Lane>>(codec::reorder(static_cast<Lane>(bits), true));
-      };
-      for (size_t i = 0; i < changes.count; ++i) {
-        const uint32_t now = changes.values[i];
-        const uint32_t old = now ^ changes.flips[i];
-        const uint32_t exponent = codec::exponent_of(format, old);
-        ++counts.changed[exponent];
-        if (codec::exponent_of(format, now) == infinite) {
-          ++(exponent == infinite ? stayed_non_finite_ : became_non_finite_);
-        } else if (exponent != infinite) {
-          // The list is of lanes that differ, so no distance is 0.
-          ++distances_[std::bit_width(static_cast<uint32_t>(std::abs(place(now) - place(old))) |
-                                      1) -
-                       1];
-        }
-      }
-    });
-  }
+  void add_chunk(Dtype dtype, ByteView before, const codec::ChangeList& changes);
+  void add(const MoveTally& more);
 
-  void add(const MoveTally& more) {
-    const auto add_all = [](auto& sums, const auto& terms) {
-      for (size_t i = 0; i < sums.size(); ++i) sums[i] += terms[i];
-    };
-    for (const auto& [dtype, counts] : more.by_dtype_) {
-      add_all(by_dtype_[dtype].elements, counts.elements);
-      add_all(by_dtype_[dtype].changed, counts.changed);
-    }
-    add_all(distances_, more.distances_);
-    became_non_finite_ += more.became_non_finite_;
-    stayed_non_finite_ += more.stayed_non_finite_;
-  }
-
-  [[nodiscard]] std::vector<SizeChange> by_size() const {
-    std::map<double, SizeChange> bins;
-    for (const auto& [dtype, counts] : by_dtype_) {
-      for (uint32_t exponent = 0; exponent < counts.elements.size(); ++exponent) {
-        if (counts.elements[exponent] == 0 || exponent == infinite_exponent(dtype)) continue;
-        const double to = FloatGrid::power_of_two(static_cast<int>(exponent) + 1 - bias(dtype));
-        const double from = exponent == 0 ? 0 : to / 2;
-        SizeChange& bin = bins[from];
-        bin.add({counts.elements[exponent], counts.changed[exponent]});
-        bin.from = from;
-        bin.to = std::max(bin.to, to);
-      }
-    }
-    std::vector<SizeChange> list;
-    for (const auto& entry : bins) list.push_back(entry.second);
-    return list;
-  }
-
-  [[nodiscard]] std::vector<uint64_t> distances() const {
-    std::vector<uint64_t> list(distances_.begin(), distances_.end());
-    while (!list.empty() && list.back() == 0) list.pop_back();
-    return list;
-  }
+  // Both as in ChangeSeries.
+  [[nodiscard]] std::vector<SizeChange> by_size() const;
+  [[nodiscard]] std::vector<uint64_t> distances() const;
 
   [[nodiscard]] uint64_t became_non_finite() const { return became_non_finite_; }
-
   // Of the new weights, if the tally is of one step.
-  [[nodiscard]] uint64_t non_finite() const {
-    uint64_t count = became_non_finite_ + stayed_non_finite_;
-    for (const auto& [dtype, counts] : by_dtype_) {
-      const uint32_t exponent = infinite_exponent(dtype);
-      if (exponent != kNone) count += counts.elements[exponent] - counts.changed[exponent];
-    }
-    return count;
-  }
+  [[nodiscard]] uint64_t non_finite() const;
 
  private:
-  static constexpr uint32_t kNone = UINT32_MAX;
-
   struct Counts {
     codec::ExponentCounts elements{};
     codec::ExponentCounts changed{};
   };
-
-  static bool is_fnuz(Dtype dtype) {
-    return dtype == Dtype::kF8E4M3Fnuz || dtype == Dtype::kF8E5M2Fnuz;
-  }
-  static int bias(Dtype dtype) {
-    return (1 << (lane_format(dtype).exponent_bits - 1)) - (is_fnuz(dtype) ? 0 : 1);
-  }
-  // That of infinities and NaNs, where they have one to themselves.
-  static uint32_t infinite_exponent(Dtype dtype) {
-    if (dtype == Dtype::kF8E4M3 || is_fnuz(dtype)) return kNone;
-    return codec::exponent_count(lane_format(dtype)) - 1;
-  }
 
   std::map<Dtype, Counts> by_dtype_;
   std::array<uint64_t, 32> distances_{};

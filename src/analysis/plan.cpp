@@ -1,10 +1,14 @@
+// Measures each way to sync, and projects it to a deployment.
 #include <atomic>
+#include <cmath>
 
 #include "analysis/compare.h"
 #include "analysis/model_view.h"
 #include "analysis/projection.h"
 #include "analysis/timing.h"
 #include "analysis/verdict.h"
+#include "base/fail.h"
+#include "base/parallel.h"
 
 namespace pulse {
 namespace {
@@ -31,9 +35,11 @@ Measurement measure_checkpoints(const fs::path& old_path, const fs::path& new_pa
   const auto after = open_view(new_path, found.as_bf16);
   check_same_model(*before->layout(), *after->layout(), old_path.string(), new_path.string());
   std::atomic<uint64_t> done = 0;
-  found.step = compare(*before, *after, true, run, [&](uint64_t bytes) {
-                 run.observer.progress({"analyze", done += bytes, after->layout()->total_bytes()});
-               }).step;
+  const auto on_read = [&](uint64_t bytes) {
+    run.observer.progress({"analyze", done += bytes, after->layout()->total_bytes()});
+  };
+  const CompareOptions options{.exact_dense_bytes = RunAnalysisOptions().exact_dense_bytes};
+  found.step = compare(*before, *after, options, run, on_read).step;
   const Sample sample = sample_of(*before, *after, sample_bytes);
   if (sample.bytes == 0 || found.step.changed == 0) {
     fail(Code::kInvalidArgument, "{} and {} {}; give two checkpoints that are one step apart",
@@ -41,14 +47,14 @@ Measurement measure_checkpoints(const fs::path& old_path, const fs::path& new_pa
          sample.bytes == 0 ? "differ in every tensor's dtype" : "hold identical weights");
   }
   found.sample_bytes = sample.bytes;
-  found.timings = SampleTimer(sample, run).measure(run.observer);
+  found.timings = time_sample(sample, run);
   return found;
 }
 
 Measurement measure_generated(double sparsity, uint64_t sample_bytes, const RunOptions& run) {
   const Sample sample = generate_sample(sparsity, sample_bytes, run);
   Measurement found{.sample_bytes = sample.bytes};
-  found.timings = SampleTimer(sample, run).measure(run.observer);
+  found.timings = time_sample(sample, run);
   found.step.dense_bytes = sample.bytes;
   found.step.elements = sample.bytes / 2;
   found.step.bytes.paper = found.timings.paper.bytes;

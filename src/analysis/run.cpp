@@ -5,8 +5,8 @@
 #include "analysis/compare.h"
 #include "analysis/layer_kind.h"
 #include "analysis/model_view.h"
-#include "analysis/numbered_paths.h"
 #include "analysis/verdict.h"
+#include "base/fail.h"
 #include "patch/chain.h"
 #include "patch/checkpoint_notes.h"
 
@@ -44,9 +44,11 @@ KStepChange summarise(size_t k, const std::vector<StepChange>& pairs) {
     summary.max_sparsity = std::max(summary.max_sparsity, pair.sparsity());
     for (const Codec codec : kAllCodecs) summary.bytes.of(codec) += pair.bytes.of(codec);
     summary.bytes.paper += pair.bytes.paper;
+    summary.bytes.no_context += pair.bytes.no_context;
   }
   for (uint64_t& bytes : summary.bytes.by_codec) bytes /= pairs.size();
   summary.bytes.paper /= pairs.size();
+  summary.bytes.no_context /= pairs.size();
   return summary;
 }
 
@@ -94,22 +96,24 @@ class SeriesBuilder {
 
 // Holds two checkpoints open at a time, since each keeps its side files in memory.
 ChangeSeries series_of(const std::vector<RunCheckpoint>& checkpoints, const PairPlan& plan,
-                       bool as_bf16, const RunOptions& run,
+                       bool as_bf16, uint64_t exact_dense_bytes, const RunOptions& run,
                        const std::function<void(uint64_t)>& on_read) {
   const auto open = [&](size_t index) { return open_view(checkpoints[index].path, as_bf16); };
   SeriesBuilder builder;
   std::unique_ptr<Weights> before = open(0);
   for (size_t index = 1; index < checkpoints.size(); ++index) {
     std::unique_ptr<Weights> after = open(index);
-    builder.add_step(*before->layout(), *after->layout(),
-                     compare(*before, *after, true, run, on_read));
+    builder.add_step(
+        *before->layout(), *after->layout(),
+        compare(*before, *after, {.moves = true, .exact_dense_bytes = exact_dense_bytes}, run,
+                on_read));
     before = std::move(after);
   }
   ChangeSeries series = builder.finish();
   for (const auto& [k, starts] : plan) {
     std::vector<StepChange> pairs;
     for (const size_t start : starts) {
-      StepChange pair = compare(*open(start), *open(start + k), false, run, on_read).step;
+      StepChange pair = compare(*open(start), *open(start + k), {}, run, on_read).step;
       pair.bytes.of(Codec::kDense) = series.steps[start + k - 1].bytes.of(Codec::kDense);
       pairs.push_back(pair);
     }
@@ -186,44 +190,7 @@ Verdict judge_run(const RunAnalysis& analysis) {
   return verdict == Verdict::kNo && far_apart ? Verdict::kUnknown : verdict;
 }
 
-// The newest checkpoint of a live run may be half written.
-void drop_unfinished(std::vector<NumberedPath>& run, const Observer& observer) {
-  if (run.size() < 3) return;
-  try {
-    open_model(run.back().path);
-  } catch (const Error& error) {
-    observer.warn(fmt::format("left out the newest checkpoint: {}", error.what()));
-    run.pop_back();
-  }
-}
-
 }  // namespace
-
-std::vector<RunCheckpoint> find_checkpoints(const std::vector<fs::path>& paths, bool keep_order,
-                                            const Observer& observer) {
-  std::vector<NumberedPath> given(paths.begin(), paths.end());
-  drop_bystanders(given, observer);
-  std::vector<NumberedPath> found;
-  for (const NumberedPath& entry : given) {
-    std::vector<NumberedPath> run = checkpoints_in(entry.path, given.size() == 1, observer);
-    drop_unfinished(run, observer);
-    if (run.empty()) found.push_back(entry);
-    found.insert(found.end(), run.begin(), run.end());
-  }
-  refuse_shards(found);
-
-  std::vector<RunCheckpoint> checkpoints;
-  for (auto first = found.begin(), last = first; first != found.end(); first = last) {
-    while (last != found.end() && last->pattern == first->pattern) ++last;
-    if (!keep_order && !std::is_sorted(first, last)) {
-      std::stable_sort(first, last);
-      observer.note(fmt::format("put the checkpoints in order of their numbers, from {} to {}",
-                                quote(first->path.string()), quote(last[-1].path.string())));
-    }
-    append_with_steps({first, last}, checkpoints);
-  }
-  return checkpoints;
-}
 
 RunAnalysis analyze_run(const std::vector<RunCheckpoint>& checkpoints,
                         const RunAnalysisOptions& options, const RunOptions& run) {
@@ -236,9 +203,12 @@ RunAnalysis analyze_run(const std::vector<RunCheckpoint>& checkpoints,
   const auto on_read = [&](uint64_t bytes) {
     run.observer.progress({"analyze", done += bytes, total});
   };
+  const auto series = [&](bool as_bf16) {
+    return series_of(checkpoints, plan, as_bf16, options.exact_dense_bytes, run, on_read);
+  };
 
-  RunAnalysis analysis{found.dtypes, series_of(checkpoints, plan, false, run, on_read)};
-  if (found.any_f32) analysis.as_bf16 = series_of(checkpoints, plan, true, run, on_read);
+  RunAnalysis analysis{found.dtypes, series(false)};
+  if (found.any_f32) analysis.as_bf16 = series(true);
   analysis.steps_apart = steps_apart(checkpoints);
   analysis.verdict = judge_run(analysis);
   return analysis;

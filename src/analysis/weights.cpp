@@ -3,6 +3,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "analysis/float_grid.h"
 #include "analysis/layer_kind.h"
 #include "analysis/model_view.h"
 #include "base/fail.h"

@@ -1,15 +1,15 @@
-#pragma once
-
+// Finding a run's checkpoints by the numbers in their paths.
 #include <algorithm>
 #include <charconv>
 
+#include "analysis/model_view.h"
 #include "base/fail.h"
 #include "pulse/analysis.h"
 #include "tensor/file_names.h"
 #include "tensor/folder_scan.h"
 
-// Finding a run's checkpoints by the numbers in their paths.
 namespace pulse {
+namespace {
 
 struct NumberedPath {
   fs::path path;
@@ -30,7 +30,7 @@ struct NumberedPath {
   bool operator<(const NumberedPath& other) const { return numbers < other.numbers; }
 };
 
-inline bool holds_safetensors(const fs::path& path) {
+bool holds_safetensors(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return is_safetensors(path.string());
   for (fs::recursive_directory_iterator entry(path, error), end; !error && entry != end;
@@ -42,8 +42,8 @@ inline bool holds_safetensors(const fs::path& path) {
 
 // The largest set of checkpoints in a folder whose names differ only in numbers. None if the folder
 // is itself a checkpoint. A trainer's output can be both, and is then a run if `prefer_run`.
-inline std::vector<NumberedPath> checkpoints_in(const fs::path& folder, bool prefer_run,
-                                                const Observer& observer) {
+std::vector<NumberedPath> checkpoints_in(const fs::path& folder, bool prefer_run,
+                                         const Observer& observer) {
   std::error_code absent;
   if (!fs::is_directory(folder, absent)) return {};
   std::vector<std::string> names;
@@ -82,7 +82,7 @@ inline std::vector<NumberedPath> checkpoints_in(const fs::path& folder, bool pre
 }
 
 // `pulse analyze run/*` also names logs and other files that lie beside the checkpoints.
-inline void drop_bystanders(std::vector<NumberedPath>& paths, const Observer& observer) {
+void drop_bystanders(std::vector<NumberedPath>& paths, const Observer& observer) {
   std::map<std::string, size_t> counts;
   for (const NumberedPath& entry : paths) {
     if (!entry.numbers.empty() && holds_safetensors(entry.path)) ++counts[entry.pattern];
@@ -102,7 +102,7 @@ inline void drop_bystanders(std::vector<NumberedPath>& paths, const Observer& ob
   if (!names.empty()) observer.warn("left out, as holding no safetensors: " + names);
 }
 
-inline void refuse_shards(const std::vector<NumberedPath>& paths) {
+void refuse_shards(const std::vector<NumberedPath>& paths) {
   for (size_t i = 1; i < paths.size(); ++i) {
     const auto one = ShardName::parse(paths[i - 1].path.string());
     const auto next = ShardName::parse(paths[i].path.string());
@@ -114,8 +114,7 @@ inline void refuse_shards(const std::vector<NumberedPath>& paths) {
 }
 
 // For paths of one pattern, the step is the last number in which they differ.
-inline void append_with_steps(std::span<const NumberedPath> paths,
-                              std::vector<RunCheckpoint>& out) {
+void append_with_steps(std::span<const NumberedPath> paths, std::vector<RunCheckpoint>& out) {
   std::optional<size_t> place;
   for (size_t i = 0; i < paths[0].numbers.size(); ++i) {
     for (const NumberedPath& entry : paths) {
@@ -125,6 +124,45 @@ inline void append_with_steps(std::span<const NumberedPath> paths,
   for (const NumberedPath& entry : paths) {
     out.push_back({entry.path, place ? std::optional(entry.numbers[*place]) : std::nullopt});
   }
+}
+
+// The newest checkpoint of a live run may be half written.
+void drop_unfinished(std::vector<NumberedPath>& run, const Observer& observer) {
+  if (run.size() < 3) return;
+  try {
+    open_model(run.back().path);
+  } catch (const Error& error) {
+    observer.warn(fmt::format("left out the newest checkpoint: {}", error.what()));
+    run.pop_back();
+  }
+}
+
+}  // namespace
+
+std::vector<RunCheckpoint> find_checkpoints(const std::vector<fs::path>& paths, bool keep_order,
+                                            const Observer& observer) {
+  std::vector<NumberedPath> given(paths.begin(), paths.end());
+  drop_bystanders(given, observer);
+  std::vector<NumberedPath> found;
+  for (const NumberedPath& entry : given) {
+    std::vector<NumberedPath> run = checkpoints_in(entry.path, given.size() == 1, observer);
+    drop_unfinished(run, observer);
+    if (run.empty()) found.push_back(entry);
+    found.insert(found.end(), run.begin(), run.end());
+  }
+  refuse_shards(found);
+
+  std::vector<RunCheckpoint> checkpoints;
+  for (auto first = found.begin(), last = first; first != found.end(); first = last) {
+    while (last != found.end() && last->pattern == first->pattern) ++last;
+    if (!keep_order && !std::is_sorted(first, last)) {
+      std::stable_sort(first, last);
+      observer.note(fmt::format("put the checkpoints in order of their numbers, from {} to {}",
+                                quote(first->path.string()), quote(last[-1].path.string())));
+    }
+    append_with_steps({first, last}, checkpoints);
+  }
+  return checkpoints;
 }
 
 }  // namespace pulse

@@ -1,0 +1,160 @@
+#include "analysis/weights_report.h"
+
+namespace pulse::cli {
+namespace {
+
+JsonObject shares_json(const ShareByDtype& shares) {
+  JsonObject json;
+  for (size_t i = 0; i < shares.size(); ++i) json.add(dtype_name(kRoundedDtypes[i]), shares[i]);
+  return json;
+}
+
+Lines with_shares(Lines row, const ShareByDtype& shares) {
+  for (const double share : shares) row.push_back(share_text(share));
+  return row;
+}
+
+void add_groups(Lines& lines, const char* heading, const std::vector<WeightGroup>& groups) {
+  std::vector<Lines> rows = {{heading, "WEIGHTS", "MEDIAN", "FROZEN IN BF16", "F16", "FP8"}};
+  for (const WeightGroup& group : groups) {
+    rows.push_back(with_shares({group.name.empty() ? group.kind : group.name,
+                                weights_text(group.elements), fmt::format("{:.3g}", group.median)},
+                               group.frozen));
+  }
+  add_table(lines, rows);
+}
+
+// In the dtype that workers would serve.
+void add_rates(Lines& lines, const WeightAnalysis& found) {
+  std::vector<Lines> rows = {{"AT LR"}, {"frozen"}};
+  for (const StepEffect& effect : found.by_lr) {
+    rows[0].push_back(fmt::format("{:.0e}", effect.step));
+    rows[1].push_back(share_text(effect.frozen.at(found.served)));
+  }
+  add_table(lines, rows);
+}
+
+}  // namespace
+
+Lines verdict_text(const WeightAnalysis& found) {
+  const std::string_view dtype = dtype_name(kRoundedDtypes.at(found.served));
+  const std::string reason = fmt::format(
+      "at a learning rate of {:.3g}, a step is too small to change {} of these weights in {}.",
+      found.adam.lr, share_text(found.at_lr.frozen.at(found.served)), dtype);
+  constexpr std::array kOpenings = {
+      "PULSE should help: ", "PULSE should help a little: ", "PULSE is unlikely to help: ",
+      "This checkpoint cannot tell whether PULSE will help: "};
+  Lines text = {kOpenings.at(static_cast<size_t>(found.verdict)) +
+                (found.verdict != Verdict::kUnknown
+                     ? reason
+                     : "too many of its weights are quantised, or NaN or infinite.")};
+  if (found.non_finite > 0) {
+    text.push_back(
+        fmt::format("Left out as NaN or infinite: {}.", count_text(found.non_finite, "weight")));
+  }
+  const auto wide = found.dtypes.find(Dtype::kF32);
+  if (wide != found.dtypes.end() && wide->second > found.elements / 2) {
+    text.emplace_back(
+        "The checkpoint is F32, in which nearly every step changes every weight. Publish it as "
+        "BF16, as pulse_rl.Publisher does for a model by default.");
+  }
+  if (found.verdict == Verdict::kUnknown) return text;
+  text.push_back(fmt::format(
+      "With FP32 master weights, small steps add up, and about {} would stay the same at each.",
+      share_text(found.at_lr.master_sparsity.at(found.served))));
+  text.emplace_back(
+      "This is a prediction. Most of Adam's steps are well under the learning rate, so real runs "
+      "tend to be sparser; give two checkpoints to measure yours.");
+  return text;
+}
+
+JsonObject report_json(const WeightAnalysis& found, const std::string& path) {
+  JsonObject size;
+  size.add("mean", found.mean).add("rms", found.rms).add("max", found.max);
+  for (const auto& [percent, value] : found.percentiles) {
+    size.add(percent == 50 ? "median" : fmt::format("p{:02}", percent), value);
+  }
+  const auto rate = [](const StepEffect& effect) {
+    return JsonObject()
+        .add("lr", effect.step)
+        .add("frozen", shares_json(effect.frozen))
+        .add("master_sparsity", shares_json(effect.master_sparsity));
+  };
+  const auto bin = [](const SizeChange& entry) {
+    return JsonObject().add("from", entry.from).add("to", entry.to).add("elements", entry.elements);
+  };
+  const auto group = [](const WeightGroup& entry) {
+    JsonObject json;
+    if (!entry.name.empty()) json.add("name", entry.name);
+    return json.add("kind", entry.kind)
+        .add("elements", entry.elements)
+        .add("median", entry.median)
+        .add("frozen", shares_json(entry.frozen));
+  };
+  return report_of_kind("weights")
+      .add("path", path)
+      .add("dtypes", report_json(found.dtypes))
+      .add("elements", found.elements)
+      .add("zeros", found.zeros)
+      .add("non_finite", found.non_finite)
+      .add("lr", found.adam.lr)
+      .add("betas", std::vector{found.adam.beta1, found.adam.beta2})
+      .add("size", size)
+      .add("adam", JsonObject()
+                       .add("bound_in_lr", found.limits.bound_in_lr)
+                       .add("bound", found.at_bound.step)
+                       .add("burst_peak_in_lr", found.limits.burst_peak_in_lr)
+                       .add("burst_gradient", found.limits.burst_gradient)
+                       .add("critical_size", found.limits.critical_size)
+                       .add("share_above_critical", found.share_above_critical)
+                       .add("bound_size", found.limits.bound_size)
+                       .add("share_above_bound_size", found.share_above_bound_size))
+      .add("frozen", shares_json(found.at_lr.frozen))
+      .add("frozen_at_bound", shares_json(found.at_bound.frozen))
+      .add("master_sparsity", shares_json(found.at_lr.master_sparsity))
+      .add("by_lr", mapped(found.by_lr, rate))
+      .add("by_size", mapped(found.by_size, bin))
+      .add("by_kind", mapped(found.by_kind, group))
+      .add("by_tensor", mapped(found.by_tensor, group))
+      .add("verdict", report_json(found.verdict, verdict_text(found)));
+}
+
+Lines report_lines(const WeightAnalysis& found, const std::string& path, bool in_full) {
+  const AdamLimits& limits = found.limits;
+  const auto& sizes = found.percentiles;
+  Lines lines = {
+      fmt::format("{}: {} weights, {}", path, weights_text(found.elements),
+                  dtypes_text(found.dtypes)),
+      fmt::format(
+          "size |w|: median {:.3g}, 1% under {:.3g}, 99% under {:.3g}, mean {:.3g}, largest {:.3g}",
+          sizes.at(50), sizes.at(1), sizes.at(99), found.mean, found.max),
+      "",
+      fmt::format("Adam, with lr {:.3g} and betas {}, {}:", found.adam.lr, found.adam.beta1,
+                  found.adam.beta2),
+      fmt::format("  a step is about lr; a burst after a long quiet reaches {:.3g} lr; the bound "
+                  "is {:.3g} lr",
+                  limits.burst_peak_in_lr, limits.bound_in_lr),
+      fmt::format(
+          "  {} of the weights are above the critical size, 256 lr = {:.3g}, where BF16 absorbs lr",
+          share_text(found.share_above_critical), limits.critical_size),
+      fmt::format("  {} are above {:.0f} lr = {:.3g}, where it absorbs the bound",
+                  share_text(found.share_above_bound_size), limits.bound_size / found.adam.lr,
+                  limits.bound_size)};
+
+  std::vector<Lines> rows = {{"STEP", "FROZEN IN BF16", "F16", "FP8"}};
+  const auto add_row = [&](const StepEffect& effect, std::string_view label) {
+    rows.push_back(with_shares({fmt::format("{:.3g}{}", effect.step, label)}, effect.frozen));
+  };
+  add_row(found.at_lr, " (lr)");
+  add_row(found.at_bound, " (the bound)");
+  add_table(lines, rows);
+  lines.emplace_back(
+      "frozen: a step up or down rounds back to the same bits; FP8 is E4M3, scaled for each "
+      "tensor");
+  add_rates(lines, found);
+  add_groups(lines, "KIND", found.by_kind);
+  if (in_full) add_groups(lines, "TENSOR", found.by_tensor);
+  return lines;
+}
+
+}  // namespace pulse::cli
