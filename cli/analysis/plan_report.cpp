@@ -47,8 +47,10 @@ Lines plan_verdict(const SyncPlan& plan, const Deployment& deployment) {
         "few steps.",
         seconds_text(deployment.step_seconds), bottleneck_text(ours, deployment.step_seconds)));
   } else if (ours.encode_seconds + ours.apply_seconds > ours.sync_seconds / 2) {
-    text.emplace_back(
-        "Most of that time is computing, so more threads or --ranks would shorten it.");
+    text.push_back(
+        fmt::format("Most of that time is computing, on this machine's {}: plan on a machine like "
+                    "the workers, since more cores shorten it.",
+                    count_text(plan.threads, "thread")));
   }
   if (ours.anchor_encode_seconds > deployment.step_seconds && ours.anchor_every) {
     text.push_back(

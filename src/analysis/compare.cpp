@@ -33,6 +33,16 @@ Dtype without_exponent(Dtype dtype) {
   return format.bytes == 1 ? Dtype::kU8 : format.bytes == 2 ? Dtype::kU16 : Dtype::kU32;
 }
 
+// Gives the list that a scan of such a dtype would, without scanning again.
+void merge_classes(codec::ChangeList& changes, uint32_t lanes) {
+  const size_t count = changes.count;
+  if (count == 0) return;
+  changes.gaps[0] = changes.lanes[0];
+  for (size_t i = 1; i < count; ++i) changes.gaps[i] = changes.lanes[i] - changes.lanes[i - 1] - 1;
+  changes.changes = {static_cast<uint32_t>(count)};
+  changes.members_left = {lanes - 1 - changes.lanes[count - 1]};
+}
+
 // Cuts chunks into groups as the encoder does, and keeps only their index entries.
 class GroupSizer {
  public:
@@ -135,9 +145,8 @@ class Scanner {
       piece.changed += codec::changed_elements(dtype, changes);
       paper_.add(chunk.begin / lane_format(dtype).bytes, changes);
       if (paper_.count() >= kPaperFrameChanges) task.paper_bytes += paper_.finish().packed.size();
-      codec::GroupFrame& blind = sizers_[kNoContext].frame;
-      if (changes.count != 0) blind.scan(without_exponent(dtype), old, now, changes);
-      blind.add_changes({without_exponent(dtype), bytes}, changes, dense_size);
+      merge_classes(changes, bytes / lane_format(dtype).bytes);
+      sizers_[kNoContext].frame.add_changes({without_exponent(dtype), bytes}, changes, dense_size);
     } else {
       for (GroupSizer& sizer : sizers_) sizer.frame.add_dense(dense_size());
       piece.changed += chunk.size() / element_bytes(dtype);

@@ -148,6 +148,10 @@ std::vector<RunCheckpoint> find_checkpoints(const std::vector<fs::path>& paths, 
     std::vector<NumberedPath> run = checkpoints_in(entry.path, given.size() == 1, observer);
     drop_unfinished(run, observer);
     if (run.empty()) found.push_back(entry);
+    if (!run.empty() && !found.empty()) {
+      observer.note(fmt::format("took the checkpoints in {} as following on from {}",
+                                quote(entry.path.string()), quote(found.back().path.string())));
+    }
     found.insert(found.end(), run.begin(), run.end());
   }
   refuse_shards(found);

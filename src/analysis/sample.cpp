@@ -37,21 +37,38 @@ class Bell {
 
 constexpr float kWeightDeviation = 0.017F;  // Gives the median size of real models, 0.012.
 
-// The deviation of the steps under which a share `changed` of such weights changes in BF16.
-float step_deviation(double changed) {
-  Bell bell(0);
-  std::vector<double> reach(1 << 16);  // Each step, over the width of its weight's cell.
-  for (double& cells : reach) {
-    const uint32_t code = kBf16Grid.code_of(std::abs(bell() * kWeightDeviation));
-    cells = code == 0 ? 0 : std::abs(bell()) / kBf16Grid.cell_width(code);
+// The share of Bell's numbers whose size is under `size`.
+double bell_share_under(double size) {
+  if (size < 1) return (9 * size - std::pow(size, 3)) / 12;
+  return 1 - std::pow(std::max(3 - size, 0.0), 3) / 24;
+}
+
+// A step changes a weight with the chance of its length over the spacing of values there. The sum
+// is by formula, since the few tiny weights that make most changes would be missed by a sample.
+double share_changed_by(double deviation) {
+  constexpr int kStepSizes = 96;
+  double share = 0;
+  for (double from = 0x1p-60; from < 1; from *= 2) {
+    const double weights =
+        bell_share_under(2 * from / kWeightDeviation) - bell_share_under(from / kWeightDeviation);
+    const double spacing = std::ldexp(from, -kBf16Grid.mantissa_bits);
+    for (int i = 0; i < kStepSizes; ++i) {
+      const double low = 3.0 * i / kStepSizes;
+      const double high = 3.0 * (i + 1) / kStepSizes;
+      share += weights * (bell_share_under(high) - bell_share_under(low)) *
+               std::min(1.0, deviation * (low + high) / 2 / spacing);
+    }
   }
+  return share;
+}
+
+// The deviation of the steps under which a share `changed` of the weights changes in BF16.
+float step_deviation(double changed) {
   double low = 1e-14;
   double high = kWeightDeviation;
   while (high > low * 1.001) {
     const double middle = std::sqrt(low * high);
-    double expected = 0;
-    for (const double cells : reach) expected += std::min(1.0, middle * cells);
-    (expected < changed * static_cast<double>(reach.size()) ? low : high) = middle;
+    (share_changed_by(middle) < changed ? low : high) = middle;
   }
   return changed == 0 ? 0 : static_cast<float>(low);
 }

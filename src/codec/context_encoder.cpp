@@ -58,7 +58,6 @@ class ContextEncoder final : public SparseEncoder {
  public:
   uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
     const LaneFormat format = lane_format(dtype);
-    chunk_.dtype = dtype;
     chunk_.window = with_lane_type(
         format.bytes, [&](auto zero) { return choose_window<decltype(zero)>(format, before); });
     return kernels().scan_by_class(format, chunk_.window, before, after, changes);
@@ -66,6 +65,7 @@ class ContextEncoder final : public SparseEncoder {
 
   size_t propose(ChunkShape shape, const ChangeList& changes) override {
     const LaneFormat format = lane_format(shape.dtype);
+    chunk_.dtype = shape.dtype;
     if (records_.size() < record_count_ + changes.count)
       records_.resize(record_count_ + changes.count);
     statistics_ = {};

@@ -38,7 +38,7 @@ class GroupFrame {
 
   [[nodiscard]] bool takes_base() const { return sparse_ != nullptr; }
   // Lists a chunk's changes, and returns the CRC of `after`. The values codecs take any codec's
-  // list.
+  // list, and a context codec that never scans takes a list with one class.
   uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) {
     return sparse_->scan(dtype, before, after, changes);
   }
