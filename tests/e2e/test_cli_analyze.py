@@ -38,9 +38,9 @@ def save(folder, model, shards=1):
     files = files if shards > 1 else ["model.safetensors"]
     homes = {name: files[n % shards] for n, name in enumerate(model)}
     for file in files:
-        own = {name: model[name] for name in sorted(model) if homes[name] == file}
+        own = {name: w for name, w in model.items() if homes[name] == file}
         entries = {name: (NAMES[w.dtype], w.shape, w.tobytes()) for name, w in own.items()}
-        write_safetensors(folder / file, entries, {"format": "pt"})
+        write_safetensors(folder / file, entries)
     if shards > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     return folder
@@ -237,6 +237,10 @@ def test_f32_checkpoints_are_explained_and_shown_as_bf16(pulse, tmp_path):
     report, served = pulse.json("analyze", "f32"), pulse.json("analyze", "bf16")
     assert report["sparsity"] < 0.01 and served["sparsity"] > 0.9
     assert served["as_bf16"] is None
+    for key in ("steps", "by_k"):
+        for ours, theirs in zip(report["as_bf16"][key], served[key], strict=True):
+            # A dense patch holds the header, which a publisher lays out in its own way.
+            assert abs(ours["bytes"].pop("dense") - theirs["bytes"].pop("dense")) < 100
     assert report["as_bf16"] == {key: served[key] for key in report["as_bf16"]}
     helps, text = verdict_of(report)
     assert helps == "yes" and "served as BF16" in text and "F32 has 16 more bits" in text
