@@ -1,5 +1,7 @@
 #include "analysis/timing.h"
 
+#include <ctime>
+
 #include "analysis/paper_patch.h"
 #include "base/fail.h"
 #include "base/parallel.h"
@@ -31,11 +33,14 @@ class SampleTimer {
   }
 
  private:
+  // By CPU time: people plan on machines that are busy training, and the wall clock would then
+  // choose a larger patch for being quicker.
   template <typename Work>
-  static void time_best(Seconds& best, const Work& work) {
-    const auto start = std::chrono::steady_clock::now();
+  void time_best(Seconds& best, const Work& work) const {
+    const std::clock_t start = std::clock();
     work();
-    best = std::min<Seconds>(best, std::chrono::steady_clock::now() - start);
+    const Seconds used(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+    best = std::min(best, used / run_.threads);
   }
 
   void time_codec(Codec codec, Timing& timing) {

@@ -11,7 +11,7 @@ struct Timing {
   Seconds apply = Seconds::max();
 };
 
-// Each time is the best of the rounds, in which all take turns so that noise slows them alike.
+// Each time is the process's CPU time over the threads, and the best of several rounds.
 struct Timings {
   std::array<Timing, kAllCodecs.size()> by_codec;
   Timing paper;

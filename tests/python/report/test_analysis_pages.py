@@ -37,7 +37,7 @@ def printed(tmp_path_factory):
 
 def test_a_run(report, printed):
     page, run = report(pipe=printed["run"]), json.loads(printed["run"])
-    assert len(page.figures) == 9 + ("coding" in run)
+    assert len(page.figures) == 10
     assert run["verdict"]["text"][0] in page.text
     assert page.facts["sparsity, mean"] == "99.00%"
     assert page.facts["patch, mean"] == f"{run['by_k'][0]['bytes']['context'] / 1000:.3g} kB"
