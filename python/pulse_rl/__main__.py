@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from pulse_rl import __version__
 from pulse_rl.errors import InvalidArgumentError, PulseError
@@ -13,7 +14,7 @@ from pulse_rl.rl.nodes import local as local_command
 from pulse_rl.rl.train import command as train_command
 
 # Each has DESCRIPTION, add_arguments and run, and imports PyTorch only inside run.
-_COMMANDS = {
+_COMMANDS: dict[str, Any] = {
     "follow": follow_command,
     "report": report_command,
     "train": train_command,

@@ -27,7 +27,7 @@ _PATH_KEYS = ("model.name", "task.data")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--windows", type=positive, metavar="N", help="stop after this many (default: at Ctrl-C)")
-    add("--workers", type=positive, default=1, metavar="N", help="how many (default: 1)")
+    add("--workers", type=positive, metavar="N", help="how many (default: 1, or as before)")
     add("--model", metavar="NAME", help=f"a model's name or folder (default: {DEFAULT_MODEL})")
     add("--folder", type=Path, metavar="DIR", help="keep the run here, or resume it from here")
     add(

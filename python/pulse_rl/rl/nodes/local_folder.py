@@ -16,9 +16,18 @@ CONFIG = "run.toml"
 
 
 def prepare_folder(
-    folder: Path, workers: int, changes: Mapping[str, Any], kept: bool
+    folder: Path, workers: int | None, changes: Mapping[str, Any], kept: bool
 ) -> list[tuple[str, Path]]:
     """Returns each role to start, with its private key. `changes` has dotted keys."""
+    earlier = sorted(folder.glob("keys/workers/*.key"))
+    if workers is not None and workers < len(earlier):
+        raise InvalidArgumentError(
+            f"the run in {folder} has {len(earlier)} workers; to have fewer, delete their keys "
+            "from keys/workers"
+        )
+    workers = workers or len(earlier) or 1
+    names = (folder / f"keys/workers/{number + 1}.key" for number in range(workers))
+    worker_keys = list(dict.fromkeys([*earlier, *names]))[:workers]
     file = folder / CONFIG
     tables = read_toml(file) if file.exists() else _small_run(kept)
     for key, value in changes.items():
@@ -37,7 +46,7 @@ def prepare_folder(
     roles = [
         ("trainer", folder / "keys/trainer.key"),
         ("validator", folder / "keys/validator.key"),
-        *(("worker", folder / f"keys/workers/{n + 1}.key") for n in range(workers)),
+        *(("worker", key_file) for key_file in worker_keys),
     ]
     (folder / "keys/workers").mkdir(parents=True, exist_ok=True)
     for _, key_file in roles:
@@ -57,6 +66,7 @@ def _small_run(kept: bool) -> dict[str, Any]:
             "workers": "keys/workers",
         },
         "sampling": {"prompts": 4, "rollouts": 8},
+        "grpo": {"lr": 1e-5},
         "windows": {},
         "buffer": {"uses": 1},
         "trainer": {} if kept else {"checkpoint_every": 0},

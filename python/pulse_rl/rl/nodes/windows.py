@@ -19,6 +19,7 @@ class Rules:
     task: str
     task_sha256: str
     problems: int
+    parameters: int  # The model's.
     weights: Literal["bf16", "fp32"]
     groups: int
     rollouts: int

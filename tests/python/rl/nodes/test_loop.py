@@ -9,9 +9,12 @@ from transformers import AutoModelForCausalLM
 
 import pulse_rl
 from pulse_rl.errors import FencedError, InvalidArgumentError, StreamReplacedError, UntrustedError
+from pulse_rl.rl.nodes.config import load_config
+from pulse_rl.rl.nodes.local_folder import prepare_folder
 from pulse_rl.rl.nodes.training.used_groups import read_used_groups
 from pulse_rl.rl.nodes.uploads import pack
 
+from ..tiny_policy import save_tiny_policy, tiny_config
 from .cluster import wait_until
 
 
@@ -142,12 +145,30 @@ def test_a_restarted_trainer_goes_on_from_its_checkpoint(cluster):
     assert same(served_weights(saved), weights)
 
     cluster.stop("trainer")
-    trainer = cluster.start("trainer")
+    config = tiny_config()
+    config.num_hidden_layers = 1
+    other = save_tiny_policy(cluster.folder / "other", config)
+    with pytest.raises(InvalidArgumentError, match=r"model\.name is not the model that this run"):
+        cluster.start("trainer", changes={"model.name": str(other)})
+    trainer = cluster.start("trainer", changes={"grpo.lr": 1e-4})
+    assert trainer.learner.optimizer.param_groups[0]["lr"] == 1e-4
     assert trainer.step == 3 and same(served_weights(trainer.learner.policy.stored), weights)
     lines = cluster.run_windows(3)
     assert [line["window"] for line in lines] == [4, 5, 6]
     assert sum(line["accepted"] for line in lines) <= 4 * 16  # Windows 0 to 2 are not recounted.
     assert not any(line["rejected"] for line in lines)
+
+
+def test_a_local_folder_keeps_its_keys_and_settings(tmp_path):
+    roles = prepare_folder(tmp_path, 2, {"grpo.lr": 2e-6}, kept=True)
+    keys = [file.read_bytes() for _, file in roles]
+    assert prepare_folder(tmp_path, None, {"windows.steps": 2}, kept=True) == roles
+    assert prepare_folder(tmp_path, 3, {}, kept=True)[:-1] == roles
+    assert [file.read_bytes() for _, file in roles] == keys
+    settings = load_config(tmp_path / "run.toml").settings
+    assert (settings.grpo.lr, settings.windows.steps, settings.windows.groups) == (2e-6, 2, 2)
+    with pytest.raises(InvalidArgumentError, match="has 3 workers"):
+        prepare_folder(tmp_path, 1, {}, kept=True)
 
 
 def test_a_role_refuses_what_belongs_to_another(cluster):

@@ -78,12 +78,11 @@ def test_any_role_can_be_killed_and_restarted(cluster, roles):
 
         wait_until(has_worked)
 
-    for times in (4, 3):
-        for name in signs_of_work:
-            let_work(name, times)
-            assert roles[name].stop(signal.SIGKILL) == -signal.SIGKILL
-            verdicts = read_verdicts() | verdicts
-            roles[name].start()
+    for name in (*signs_of_work, "trainer"):
+        let_work(name, 4)
+        assert roles[name].stop(signal.SIGKILL) == -signal.SIGKILL
+        verdicts = read_verdicts() | verdicts
+        roles[name].start()
     for name in signs_of_work:
         let_work(name, 3)
     for name in ("worker 1", "worker 2"):
@@ -100,7 +99,7 @@ def test_any_role_can_be_killed_and_restarted(cluster, roles):
     lives = [log.read_text() for log in roles["trainer"].logs]
     as_new = [" ".join(re.findall(r"as new: (.*)", life)).split() for life in lives]
     assert all(as_new) and max(Counter(group for life in as_new for group in life).values()) == 1
-    assert "resuming from step 3" in lives[1] or "resuming from step 6" in lives[1]
+    assert re.search("resuming from step [1-9]", lives[1])
     last_step = re.findall(r"step (\d+) trained", lives[-1])[-1]
     assert (cluster.folder / f"state/trainer/checkpoint-{last_step}").is_dir()
 

@@ -47,6 +47,15 @@ def test_every_role_carries_on_after_an_outage_and_after_lost_replies(cluster, p
     assert {(line["accepted"], line["rejected"], line["steps"]) for line in lines} == {(16, 0, 1)}
 
 
+def test_a_trainer_that_is_refused_saves_its_steps_before_it_stops(cluster, proxy):
+    trainer = cluster.start("worker", "validator", "trainer")
+    cluster.run_windows(1)
+    proxy.inject("403")
+    with pytest.raises(DeniedError):
+        trainer.run()
+    assert (cluster.folder / "state/trainer/checkpoint-1").is_dir()
+
+
 def test_the_manuals_policies_suffice_and_confine(cluster, proxy, s3_server, monkeypatch):
     if not s3_server.is_minio:
         pytest.skip("only MinIO enforces policies")

@@ -9,7 +9,7 @@ from pulse_rl.rl.nodes.settings import WindowSettings
 from pulse_rl.rl.nodes.training.schedule import Schedule
 from pulse_rl.rl.nodes.windows import Rules, Window
 
-RULES = Rules("arithmetic", "", 24, "bf16", 8, 4, 3, 1.0, 1)
+RULES = Rules("arithmetic", "", 24, 1000, "bf16", 8, 4, 3, 1.0, 1)
 WINDOW = Window("run", 5, 0, 5, "", 10, ("a", "b", "c"), (), "nonce", RULES)
 
 
@@ -42,11 +42,13 @@ def test_an_idle_trainer_waits_once_for_a_worker_that_has_left():
     schedule = Schedule(WindowSettings(patience=60))
 
     def due(number, seconds, workers):
-        answered = {Slot(number, worker) for worker in workers}
-        return schedule.due_for_more_rollouts(replace(WINDOW, number=number), seconds, answered)
+        """A capital is a worker whose upload was rejected."""
+        judged = {Slot(number, worker.lower()): worker.islower() for worker in workers}
+        return schedule.due_for_more_rollouts(replace(WINDOW, number=number), seconds, judged)
 
     assert not due(5, 1e6, "")
     assert not due(5, 59, "ab") and due(5, 60, "ab")
     assert not due(6, 1, "a") and due(6, 1, "ab")
-    assert due(7, 1, "abc")
-    assert not due(8, 1, "ab")  # It came back, so it is waited for again.
+    assert not due(7, 59, "AB") and due(7, 60, "AB")  # Junk alone hurries nobody.
+    assert due(8, 1, "ABC")
+    assert not due(9, 1, "ab")  # It came back, so it is waited for again.

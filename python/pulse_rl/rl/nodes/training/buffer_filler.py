@@ -44,7 +44,8 @@ class BufferFiller:
         self._buffer = buffer
         self._on_verdict = on_verdict
         self._read: set[tuple[str, Slot]] = set()  # By validator.
-        self.answered: frozenset[Slot] = frozenset()  # With any accepted groups in the buffer.
+        # Whether each upload was accepted. It is replaced once their groups are in the buffer.
+        self.judged: Mapping[Slot, bool] = {}
 
     def poll(self, windows: Mapping[int, Window]) -> bool:
         """Returns whether there was a new verdict."""
@@ -59,7 +60,7 @@ class BufferFiller:
         ]
         # Rejections come first, so that nothing is admitted that is already known to be bad.
         verdicts.sort(key=lambda signed: signed[1].accepted)
-        answered = {slot for _, slot in self._read}
+        judged = {slot: ok for slot, ok in self.judged.items() if slot.window in windows}
         for (validator, verdict), groups in self._each(partial(self._download, windows), verdicts):
             if verdict.rejected:
                 _logger.warning(
@@ -67,14 +68,14 @@ class BufferFiller:
                     *(verdict.window, verdict.rejected, short(verdict.worker)),
                     *(verdict.reason, verdict.detail),
                 )
-            if verdict.slot in answered:
+            if verdict.slot in judged:
                 self._buffer.withdraw(verdict.slot, keep={one.group for one in verdict.groups})
             else:
                 self._on_verdict(verdict)
                 self._buffer.add(groups)
             self._read.add((validator, verdict.slot))
-            answered.add(verdict.slot)
-        self.answered = frozenset(answered)
+            judged.setdefault(verdict.slot, bool(verdict.accepted))
+        self.judged = judged
         return bool(verdicts)
 
     def _list_unread(self, folder: tuple[str, Window]) -> list[tuple[str, Slot]]:
@@ -87,7 +88,7 @@ class BufferFiller:
         self, windows: Mapping[int, Window], signed: tuple[str, Verdict]
     ) -> dict[GroupId, ScoredGroup]:
         validator, verdict = signed
-        if not verdict.accepted or verdict.slot in self.answered:
+        if not verdict.accepted or verdict.slot in self.judged:
             return {}
         window = windows[verdict.window]
         key = layout.accepted(validator, verdict.slot, verdict.sha256)

@@ -1,6 +1,6 @@
 """Decides when the next window opens. Its clock only sets the pace: no rollout is judged by it."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from pulse_rl.rl.nodes.layout import Slot
 from pulse_rl.rl.nodes.settings import WindowSettings
@@ -16,18 +16,22 @@ class Schedule:
         return step - window.step >= self._settings.steps and seconds >= self._settings.min_seconds
 
     def due_for_more_rollouts(
-        self, window: Window, seconds: float, answered: Collection[Slot]
+        self, window: Window, seconds: float, judged: Mapping[Slot, bool]
     ) -> bool:
         """For a trainer with too few to step: whether this window has given what it will.
 
-        One that nobody has answered stays the newest, however slow the workers or validators are.
+        `judged` says of each upload whether it was accepted. A window with no verdict stays the
+        newest, however slow the workers or validators are.
         """
-        for slot in answered:
+        for slot in judged:
             if slot.window >= self._absent.get(slot.worker, slot.window + 1):
                 del self._absent[slot.worker]
-        silent = {slot.worker for slot in window.slots() if slot not in answered}
+        silent = {slot.worker for slot in window.slots() if slot not in judged}
         if len(silent) == len(window.workers) or seconds < self._settings.min_seconds:
             return False
         if seconds >= self._settings.patience:
             self._absent = {worker: self._absent.get(worker, window.number) for worker in silent}
-        return silent <= self._absent.keys()
+            return True
+        # Junk is quick to make. If it could end windows, they would close on every honest worker.
+        any_accepted = any(map(judged.get, window.slots()))
+        return not silent or (any_accepted and silent <= self._absent.keys())

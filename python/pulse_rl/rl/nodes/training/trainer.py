@@ -19,6 +19,7 @@ from pulse_rl.rl.nodes.bucket import Bucket
 from pulse_rl.rl.nodes.config import Config
 from pulse_rl.rl.nodes.events import Report
 from pulse_rl.rl.nodes.folder_lock import lock_folder
+from pulse_rl.rl.nodes.settings import RunSettings
 from pulse_rl.rl.nodes.training.buffer import Drawn, ReplayBuffer
 from pulse_rl.rl.nodes.training.buffer_filler import BufferFiller
 from pulse_rl.rl.nodes.training.schedule import Schedule
@@ -49,7 +50,15 @@ class Trainer:
         feed = WindowFeed(bucket, config.public_keys("trainer"))
         bucket.retry(feed.refresh)
         used = bucket.retry(partial(self._read_own_state, feed.newest))
-        rules, prompts = self._load_model(feed.newest)
+
+        task, policy = config.load_task(), _load_policy(config)
+        sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
+        # A prompt that does not fit the model stops the trainer now, and not a worker later.
+        prompts = [sampler.prompt_tokens(problem) for problem in task.train]
+        rules = _rules(settings, sampler)
+        self.learner = Learner(policy, settings.grpo, rules.temperature)
+        self.step = self._saved_step = max(self._checkpoints.steps(), default=0)
+        self._resume(feed.newest, rules)
 
         self.buffer = ReplayBuffer[ScoredGroup](settings.buffer, used.uses)
         self.stopping = threading.Event()
@@ -60,7 +69,7 @@ class Trainer:
         self._background = background = Background(bucket)
         self._on_disk = background.executor()
         self._windows = windows = WindowOpener(
-            config, key_file, background, self.learner.policy, rules, feed.open, self._on_open
+            config, key_file, background, policy, rules, feed.open, self._on_open
         )
         stack.callback(windows.close)
         stack.callback(background.close)
@@ -77,20 +86,21 @@ class Trainer:
 
     def run(self) -> None:
         """Until `stopping` is set. It then ends its step, and saves it."""
-        while not self.stopping.is_set():
-            if not self.work():
-                with self._stats.waiting("rollouts"):
-                    self._background.wait(_IDLE_SECONDS)
-        self._wait_for_readers()
-        if self._settings.trainer.checkpoint_every and self.step != self._saved_step:
-            _logger.info("saving step %d", self.step)
-            self._save(self.step)
+        try:
+            while not self.stopping.is_set():
+                if not self.work():
+                    with self._stats.waiting("rollouts"):
+                        self._background.wait(_IDLE_SECONDS)
+        except (PulseError, OSError):
+            self._save_at_exit()  # Such as expired credentials: the weights are whole.
+            raise
+        self._save_at_exit()
 
     def work(self) -> bool:
         """Takes one step, if the buffer has a batch."""
         self._background.raise_failure()
         windows = self._windows
-        answered = self._filler.answered  # Read first: what it names is then in the buffer.
+        judged = self._filler.judged  # Read first: what it names is then in the buffer.
         batch = self.buffer.draw(self._settings.sampling.prompts)
         if batch:
             self._train(batch)
@@ -98,7 +108,7 @@ class Trainer:
             window, seconds = windows.newest, time.monotonic() - windows.opened_at
             due = self._schedule.due_after_steps(window, seconds, self.step)
             if not due and not batch:
-                due = self._schedule.due_for_more_rollouts(window, seconds, answered)
+                due = self._schedule.due_for_more_rollouts(window, seconds, judged)
                 due = due or self._has_new_workers(window, seconds)
             if due:
                 windows.open_soon(self.step)
@@ -131,40 +141,19 @@ class Trainer:
         except NotFoundError:
             return None
 
-    def _load_model(self, newest: Window | None) -> tuple[Rules, list[tuple[int, ...]]]:
-        """Returns the run's rules, and the tokens of each problem."""
-        config, settings = self._config, self._settings
-        task = config.load_task()
-        rules = Rules(
-            task=settings.task.task,
-            task_sha256=task_sha256(task),
-            problems=len(task.train),
-            weights="fp32" if settings.model.weights == "fp32" else "bf16",
-            groups=settings.windows.groups,
-            rollouts=settings.sampling.rollouts,
-            max_new_tokens=settings.sampling.max_new_tokens or task.max_new_tokens,
-            temperature=settings.sampling.temperature,
-            proof=PROOF_VERSION,
-        )
-        if newest is not None and newest.rules.weights != rules.weights:
-            raise config.mistake("model.weights", f"must serve {newest.rules.weights} in this run")
-        _logger.info("loading %s", settings.model.name)
-        with config.naming_keys():
-            try:
-                policy = Policy(config.model_source(), settings.model)
-            except SettingError:
-                raise
-            except InvalidArgumentError as error:
-                raise SettingError("name", f"is wrong: {error}") from None
-        self.learner = Learner(policy, settings.grpo, rules.temperature)
-        self.step = self._saved_step = max(self._checkpoints.steps(), default=0)
+    def _resume(self, newest: Window | None, rules: Rules) -> None:
+        if newest is not None:
+            if newest.rules.parameters != rules.parameters:
+                raise self._config.mistake("model.name", "is not the model that this run trains")
+            if (served := newest.rules.weights) != rules.weights:
+                raise self._config.mistake("model.weights", f"must serve {served} in this run")
+            _logger.info("resuming from step %d; the last window had %d", self.step, newest.step)
         if self.step:
             self._checkpoints.load(self.step, self.learner)
-        if newest is not None:
-            _logger.info("resuming from step %d; the last window had %d", self.step, newest.step)
-        # A prompt that does not fit the model stops the trainer now, and not a worker later.
-        sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
-        return rules, [sampler.prompt_tokens(problem) for problem in task.train]
+            # The file's settings win over those that the optimizer was saved with.
+            grpo = self._settings.grpo
+            for group in self.learner.optimizer.param_groups:
+                group.update(lr=grpo.lr, betas=grpo.betas, weight_decay=grpo.weight_decay)
 
     def _fill_buffer(self) -> None:
         if self._filler.poll(self._windows.open):
@@ -217,6 +206,12 @@ class Trainer:
     def _write_used(self) -> None:
         write_used_groups(self._used_file, UsedGroups(self._run, self.buffer.uses()))
 
+    def _save_at_exit(self) -> None:
+        self._wait_for_readers()
+        if self._settings.trainer.checkpoint_every and self.step != self._saved_step:
+            _logger.info("saving step %d", self.step)
+            self._save(self.step)
+
     def _save(self, step: int) -> None:
         self._windows.weights_free.wait()  # Saving edits the configuration that publishing reads.
         self._checkpoints.save(step, self.learner, {})
@@ -231,3 +226,29 @@ def _check_keys(config: Config, key_file: Path) -> None:
     config.key_files("workers")
     if not config.public_keys("validators"):
         raise config.mistake("keys.validators", "holds no key, so no rollout could be accepted")
+
+
+def _load_policy(config: Config) -> Policy:
+    _logger.info("loading %s", config.settings.model.name)
+    with config.naming_keys():
+        try:
+            return Policy(config.model_source(), config.settings.model)
+        except SettingError:
+            raise
+        except InvalidArgumentError as error:
+            raise SettingError("name", f"is wrong: {error}") from None
+
+
+def _rules(settings: RunSettings, sampler: Sampler) -> Rules:
+    return Rules(
+        task=settings.task.task,
+        task_sha256=task_sha256(sampler.task),
+        problems=len(sampler.task.train),
+        parameters=sampler.model.num_parameters(),
+        weights="fp32" if settings.model.weights == "fp32" else "bf16",
+        groups=settings.windows.groups,
+        rollouts=settings.sampling.rollouts,
+        max_new_tokens=sampler.max_new_tokens,
+        temperature=settings.sampling.temperature,
+        proof=PROOF_VERSION,
+    )
