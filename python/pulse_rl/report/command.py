@@ -8,7 +8,7 @@ from pathlib import Path
 from pulse_rl.errors import InvalidArgumentError, LocalIOError
 from pulse_rl.report.plans import plan_section
 from pulse_rl.report.runs import run_section
-from pulse_rl.report.sources import STANDARD_STREAM, file_of, read_sources
+from pulse_rl.report.sources import STANDARD_STREAM, file_of, logs_of_replicas, read_sources
 from pulse_rl.report.training import training_section
 from pulse_rl.report.weights import weights_section
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     if not args.inputs and sys.stdin.isatty():
         raise InvalidArgumentError("give an INPUT, or pipe in `pulse analyze ... --json`")
-    inputs = args.inputs or [STANDARD_STREAM]
+    inputs = [log for name in args.inputs for log in logs_of_replicas(name)] or [STANDARD_STREAM]
     out = None if args.out == STANDARD_STREAM else Path(args.out)
     if out:
         _check_target(out, inputs)

@@ -34,6 +34,12 @@ def file_of(name: str) -> Path | None:
     return Path(name, _LOG_NAME) if Path(name).is_dir() else Path(name)
 
 
+def logs_of_replicas(name: str) -> list[str]:
+    """Each replica's log, if `name` is the folder of a run under torchrun, and else `name`."""
+    logs = map(str, Path(name).glob(f"rank-*/{_LOG_NAME}"))
+    return sorted(logs, key=lambda log: (len(log), log)) or [name]
+
+
 def read_sources(inputs: list[str], labels: list[str] | None) -> list[Source]:
     """An input may hold several reports, as after `cat`."""
     if labels and len(labels) != len(inputs):

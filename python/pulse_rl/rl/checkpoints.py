@@ -8,10 +8,11 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from pulse_rl.errors import CorruptError, InvalidArgumentError, UnsupportedError
 from pulse_rl.rl.learner import Learner
-from pulse_rl.rl.policy import first_line
+from pulse_rl.rl.policy import Model, first_line
 
 _FORMAT = 1
 # `pulse publish` and `pulse analyze` know to leave out a file of this name.
@@ -32,13 +33,17 @@ class Checkpoints:
     def save(self, step: int, learner: Learner, extra: dict[str, Any]) -> None:
         """`extra` holds tensors and plain values, and comes back from `load`."""
         partial = self._empty_scratch()
-        learner.policy.stored.save_pretrained(partial)
-        learner.policy.tokenizer.save_pretrained(partial)
+        policy = learner.policy
         state = {"format": _FORMAT, "optimizer": learner.optimizer.state_dict(), "extra": extra}
         try:
+            _save_model(policy.stored, partial)
+            policy.tokenizer.save_pretrained(partial)
+            for name, contents in policy.processor_files.items():
+                (partial / name).write_bytes(contents)
             torch.save(state, partial / _STATE_FILE)
-        except RuntimeError as error:
-            raise OSError(f"cannot write {partial}; is the disk full? {error}") from error
+        except (OSError, RuntimeError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(f"cannot write {self._path(step)}; is the disk full? {error}") from error
         for path in (*partial.rglob("*"), partial):
             _sync(path)
         partial.rename(self._path(step))
@@ -62,9 +67,14 @@ class Checkpoints:
     def keep_newest(self, count: int) -> None:
         """0 keeps them all."""
         for step in self.steps()[:-count]:
-            self.remove(step)
+            self._remove(step)
 
-    def remove(self, step: int) -> None:
+    def set_aside(self, step: int) -> Path:
+        aside = self._folder / f"set-aside-{step}"
+        shutil.rmtree(aside, ignore_errors=True)
+        return self._path(step).rename(aside)
+
+    def _remove(self, step: int) -> None:
         # A half-deleted folder must not keep a checkpoint's name.
         shutil.rmtree(self._path(step).rename(self._empty_scratch()))
 
@@ -75,6 +85,17 @@ class Checkpoints:
         scratch = self._folder / ".checkpoint.partial"
         shutil.rmtree(scratch, ignore_errors=True)
         return scratch
+
+
+def _save_model(model: Model, folder: Path) -> None:
+    # Under torch.distributed, transformers writes only on rank 0, but each replica has its own.
+    model.should_save_on_this_rank = lambda *_: True
+    try:
+        model.save_pretrained(folder)
+    finally:
+        del model.should_save_on_this_rank
+    if not any(folder.glob("*.safetensors")):
+        raise UnsupportedError(f"this version of transformers wrote no weights to {folder}")
 
 
 def _sync(path: Path) -> None:

@@ -43,8 +43,13 @@ class Learner:
 
     def __init__(self, policy: Policy, settings: GrpoSettings, temperature: float) -> None:
         self.policy = policy
+        self._pairs = [
+            (source, policy.stored.get_parameter(name))
+            for name, source in policy.working.named_parameters()
+            if source.requires_grad
+        ]
         self.optimizer = torch.optim.AdamW(
-            policy.stored.parameters(),
+            [target for _, target in self._pairs],
             lr=settings.lr,
             betas=settings.betas,
             weight_decay=settings.weight_decay,
@@ -56,7 +61,7 @@ class Learner:
 
     def step(self, groups: Sequence[ScoredGroup]) -> StepReport:
         loss, kl, clipped = self.accumulate_gradients(groups)
-        gradients = self._take_gradients()
+        gradients = [target.grad for _, target in self._pairs]
         norm = float(torch.nn.utils.get_total_norm(gradients))
         if not math.isfinite(norm):
             raise PulseError(f"the gradient's norm is {norm}; the weights were left as they were")
@@ -75,12 +80,14 @@ class Learner:
             kl=kl,
             clipped=clipped,
             grad_norm=norm,
-            gradient_sparsity=1 - int(nonzero) / self.policy.stored.num_parameters(),
+            gradient_sparsity=1 - int(nonzero) / self.policy.trained_weights,
             weight_sparsity=self.policy.refresh_and_measure(),
         )
 
     def accumulate_gradients(self, groups: Sequence[ScoredGroup]) -> list[float]:
-        """Leaves the gradient in the working model. Returns the loss, KL and share clipped."""
+        """Leaves the gradient in the stored model. Returns the loss, KL and share clipped."""
+        self.policy.working.zero_grad()
+        self.optimizer.zero_grad()
         # Both shortcuts are exact: equal responses are computed once, and those that can give no
         # gradient not at all.
         copies = Counter(
@@ -107,6 +114,12 @@ class Learner:
             shares = torch.tensor([copies[e] / copies.total() for e in batch], device=device)
             (losses.loss @ shares).backward()
             totals += torch.stack(losses).detach() @ shares
+            if self.policy.working.dtype != torch.float32:  # A long sum in BF16 drifts by 1%.
+                self._move_gradients()
+        self._move_gradients()
+        for _, target in self._pairs:
+            if target.grad is None:  # So that momentum still acts.
+                target.grad = torch.zeros_like(target)
         return totals.tolist()
 
     def _score(self, model: Model, batch: list[_Example]) -> Tensor:
@@ -114,17 +127,13 @@ class Learner:
         logits = predict_responses(model, [example.prompt for example in batch], responses).logits
         return log_probabilities(logits, padded(responses, logits.device), self._temperature)
 
-    def _take_gradients(self) -> list[Tensor]:
-        """Moves them to the stored weights. A missing one is zero, so that momentum still acts."""
-        gradients = []
-        for name, source in self.policy.working.named_parameters():
-            target = self.policy.stored.get_parameter(name)
-            target.grad = (
-                torch.zeros_like(target) if source.grad is None else source.grad.to(target)
-            )
-            source.grad = None
-            gradients.append(target.grad)
-        return gradients
+    def _move_gradients(self) -> None:
+        for source, target in self._pairs:
+            if source.grad is not None:
+                gradient, source.grad = source.grad, None
+                target.grad = (
+                    gradient.to(target) if target.grad is None else target.grad.add_(gradient)
+                )
 
 
 def _batches(examples: list[_Example], most_tokens: int) -> Iterator[list[_Example]]:

@@ -1,11 +1,13 @@
 """A causal language model, as it is trained and as it is served."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from pulse_rl._model.casting import kept_in_f32
@@ -17,6 +19,11 @@ Tokenizer: TypeAlias = Any
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32}
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 class Policy:
@@ -39,6 +46,10 @@ class Policy:
             self.working = _load_model(source, working_dtype, self.device)
         else:
             self.working = self.stored
+        for model in (self.stored, self.working):
+            _freeze_all_but_text(model)
+        self.trained_weights = self.stored.num_parameters(only_trainable=True)
+        self.processor_files = _processor_files(source, self.stored)
         self._kept_in_f32 = kept_in_f32(self.stored, "BF16")
         self.refresh()
 
@@ -49,8 +60,8 @@ class Policy:
 
     @torch.no_grad()
     def refresh_and_measure(self) -> float:
-        """The same, and returns the share of the served weights that stayed bit-identical."""
-        return 1 - self._copy_served(count=True) / self.stored.num_parameters()
+        """The same, and returns the share of the trained weights that are served unchanged."""
+        return 1 - self._copy_served(count=True) / self.trained_weights
 
     def load_weights(self, folder: Path) -> None:
         """Takes, in place, the weights of a folder that `stored` was saved to."""
@@ -116,6 +127,32 @@ def _load_tokenizer(source: str | Path) -> Tokenizer:
     if not tokenizer.encode("1", add_special_tokens=False):
         raise InvalidArgumentError(f"{source} has no tokenizer")
     return tokenizer
+
+
+def _freeze_all_but_text(model: Model) -> None:
+    """Text gives a vision or audio tower no gradient, which would count as sparsity."""
+    if _is_multimodal(model):
+        model.requires_grad_(False)
+        for part in (
+            model.get_decoder(),
+            model.get_input_embeddings(),
+            model.get_output_embeddings(),
+        ):
+            part.requires_grad_(True)
+
+
+def _processor_files(source: str | Path, model: Model) -> dict[str, bytes]:
+    """An engine needs these to load a multimodal model, and nothing else here saves them."""
+    files = {}
+    for name in _PROCESSOR_FILES if _is_multimodal(model) else ():
+        with suppress(OSError):
+            if path := cached_file(source, name):
+                files[name] = Path(path).read_bytes()
+    return files
+
+
+def _is_multimodal(model: Model) -> bool:
+    return model.config.get_text_config() is not model.config
 
 
 def first_line(error: BaseException) -> str:

@@ -13,6 +13,9 @@ from pulse_rl.rl.policy import Model, Tokenizer
 from pulse_rl.rl.settings import SamplingSettings
 from pulse_rl.rl.tasks import Problem, Score, Task
 
+# Llama's templates would write today's, and a prompt must be the same on every day and machine.
+_TEMPLATE_DATE = "26 Jul 2024"
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -53,7 +56,10 @@ class Sampler:
         chat = self.task.chat and self._tokenizer.chat_template is not None
         if chat:
             text = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+                [{"role": "user", "content": text}],
+                add_generation_prompt=True,
+                tokenize=False,
+                date_string=_TEMPLATE_DATE,
             )
         tokens = self._tokenizer.encode(text, add_special_tokens=not chat)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)

@@ -21,6 +21,13 @@ def assert_curves(page, title, *expected):
         assert np.array(curve) == pytest.approx(np.array(points), abs=1e-4)
 
 
+def test_a_run_of_several_replicas_shows_each(report):
+    for rank in (0, 2, 10):
+        Path(f"team/rank-{rank}").mkdir(parents=True)
+        Path(f"team/rank-{rank}/log.jsonl").write_text(log_text(rewards(0.1, 0.5)))
+    assert report("team").legend("Reward") == ["rank-0", "rank-2", "rank-10"]
+
+
 def test_logs_are_compared_under_the_names_of_their_folders(report):
     first = [{"step": 0, "pass_at_1": 0.25}, *rewards(0.1, 0.5), {"step": 2, "pass_at_1": 0.75}]
     for name, steps, lr in (("slow", first, 1e-6), ("_$fast$<b>", rewards(0.2, 0.9, 0.4), 3e-6)):

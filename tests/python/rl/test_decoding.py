@@ -83,6 +83,17 @@ def test_a_prompt_is_read_once_however_many_responses_it_has():
     assert read == [(1, 12), (4, 2)]
 
 
+def test_a_chat_template_is_applied_with_a_date_that_never_changes():
+    tokenizer, task = tiny_tokenizer(), Arithmetic()
+    tokenizer.chat_template = (
+        "{{ date_string | default(strftime_now('%d %b %Y')) }}*{{ messages[0].content }}"
+        "{{ '=' if add_generation_prompt }}"
+    )
+    task.chat = True
+    sampler = Sampler(make_sampler().model, tokenizer, task, SamplingSettings())
+    assert list(sampler.prompt_tokens(Problem("1+2"))) == tokenizer.encode("26 Jul 2024*1+2=")
+
+
 def test_the_size_of_a_sampling_batch_does_not_change_the_text():
     texts = [
         [

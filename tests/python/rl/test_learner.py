@@ -105,7 +105,7 @@ def test_the_loss_and_its_gradient_agree_with_trl(model_folder, tmp_path, kl, ba
     assert 0.05 < clipped < 0.7
     assert (measured_kl > 0.01) == bool(kl)
     assert loss == pytest.approx(expected.item(), rel=1e-4)
-    for ours, theirs in zip(policy.working.parameters(), model.parameters(), strict=True):
+    for ours, theirs in zip(policy.stored.parameters(), model.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
 
 
@@ -150,6 +150,13 @@ def test_sparsity_counts_the_served_weights_that_did_not_change(
         assert report.weight_sparsity == pytest.approx(unchanged, abs=1e-9)
         assert least <= unchanged <= most
         assert report.gradient_sparsity < 0.01
+
+
+def test_master_gradients_are_summed_in_fp32(model_folder):
+    learner = make_learner(model_folder, "master", "bf16", batch_tokens=1)
+    learner.accumulate_gradients(varied_batch(learner.policy))
+    gradient = learner.policy.stored.get_input_embeddings().weight.grad
+    assert (gradient != gradient.bfloat16().float()).float().mean() > 0.5
 
 
 def test_a_batch_with_nothing_to_learn_has_a_zero_gradient(model_folder):

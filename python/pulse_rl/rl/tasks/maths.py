@@ -82,11 +82,10 @@ class _Reading:
 
 def _read(response: str) -> _Reading:
     reasoned, rest = split_reasoning(response)
-    before, closed, after = response.rpartition("</answer>")
+    before, closed, after = rest.rpartition("</answer>")
     _, opened, answer = before.rpartition("<answer>")
     if not (opened and closed and answer.strip()):
         return _Reading(last_boxed(response) or "", 0.1 * reasoned)
-    # The reasoning may mention the tags. Outside it, a second answer breaks the format.
     formatted = rest.count("<answer>") == rest.count("</answer>") == 1
     return _Reading(_bare(answer), 0.15 * formatted + 0.1 * reasoned + 0.05 * (not after.strip()))
 

@@ -4,6 +4,7 @@ import re
 
 ASK_FOR_REASONING = "First reason step by step between <reasoning> and </reasoning>."
 
+_QUOTED_TAGS = re.compile(r"<(reasoning|answer)> and </\1>")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_ARGUMENT = re.compile(r"[^\s$]*")
@@ -11,6 +12,8 @@ _BARE_ARGUMENT = re.compile(r"[^\s$]*")
 
 def split_reasoning(response: str) -> tuple[bool, str]:
     """Whether there is reasoning in its tags, and the text after it, or else all the text."""
+    # Neither a thinking model's own block, nor an echo of the instruction, is part of the form.
+    response = _QUOTED_TAGS.sub("", response.rpartition("</think>")[2])
     before, closed, after = response.partition("</reasoning>")
     reasoning = before.partition("<reasoning>")[2]
     return bool(closed and reasoning.strip()), after if closed else response

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.rl.settings import SettingError
 from pulse_rl.rl.tasks import load_task
 from pulse_rl.rl.train.flags import add_flags, flag
@@ -72,12 +72,13 @@ def _train(args: argparse.Namespace) -> int:
 
         from pulse_rl.rl.train.loop import Loop
 
+        stack.enter_context(_explain_out_of_memory(torch.OutOfMemoryError))
         if args.threads:
             torch.set_num_threads(args.threads)
         stack.enter_context(replicas.connected(settings.loco.loco_timeout))
         reporter = Reporter(folder.log, prints=replicas.rank == 0, as_json=args.json)
         stack.callback(reporter.close)
-        loop = Loop(settings, task, folder.path, replicas, stack)
+        loop = Loop(settings, task, folder, replicas, stack)
         if loop.step >= settings.run.steps:
             _logger.info("the run is already at step %d; to go on, raise --steps", loop.step)
             return 0
@@ -104,6 +105,17 @@ def _check_replicas(settings: TrainSettings, given: Mapping[str, Any], replicas:
         raise SettingError("sample_from_stream", "cannot be used with several replicas")
     if settings.run.steps % (every := settings.loco.sync_every):
         raise SettingError("steps", f"must be a multiple of --sync-every ({every}) to end a round")
+
+
+@contextmanager
+def _explain_out_of_memory(kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise PulseError(
+            "the device ran out of memory; lower --batch-tokens and --sampling-batch, or try "
+            f"--weights bf16. PyTorch says: {error}"
+        ) from None
 
 
 @contextmanager

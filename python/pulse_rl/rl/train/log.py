@@ -1,7 +1,9 @@
 """A run's log: a header with its settings, then a line of JSON for each step."""
 
 import json
+import logging
 import os
+import shutil
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +13,7 @@ Line: TypeAlias = dict[str, Any]
 
 _KIND = "train"
 _FORMAT = 1
+_logger = logging.getLogger("pulse_rl")
 
 
 class Log:
@@ -22,8 +25,16 @@ class Log:
         if path.exists():
             self._read(path.read_bytes())
 
+    @property
+    def last_step(self) -> int:
+        return max((line["step"] for line in self.earlier_lines), default=0)
+
     def restart(self, header: Line, step: int) -> None:
         """Drops the lines after `step`, which the run is about to take again."""
+        if step == 0 and self.last_step:
+            older = self.path.with_name(f"log-before-restart{self.path.suffix}")
+            shutil.copyfile(self.path, older)
+            _logger.warning("no checkpoint, so starting again; the last log is now %s", older)
         kept = [line for line in self.earlier_lines if step and line["step"] <= step]
         lines = [{"kind": _KIND, "format": _FORMAT, **header}, *kept]
         partial = self.path.with_name(f".{self.path.name}.partial")

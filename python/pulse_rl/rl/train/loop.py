@@ -3,14 +3,13 @@
 import logging
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import torch
 
 import pulse_rl
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.errors import InvalidArgumentError, PulseError
 from pulse_rl.rl.checkpoints import Checkpoints
 from pulse_rl.rl.learner import Learner
 from pulse_rl.rl.policy import Policy
@@ -20,6 +19,7 @@ from pulse_rl.rl.train import batches
 from pulse_rl.rl.train.log import Line
 from pulse_rl.rl.train.replicas import Replicas
 from pulse_rl.rl.train.reporter import Reporter
+from pulse_rl.rl.train.run_folder import RunFolder
 from pulse_rl.rl.train.settings import TrainSettings
 from pulse_rl.rl.train.streaming import Streaming
 
@@ -33,13 +33,13 @@ class Loop:
         self,
         settings: TrainSettings,
         task: Task,
-        folder: Path,
+        folder: RunFolder,
         replicas: Replicas,
         stack: ExitStack,
     ) -> None:
         self._settings, self._replicas = settings, replicas
-        self._checkpoints = Checkpoints(folder)
-        self.step = self._common_step()
+        self._checkpoints = Checkpoints(folder.path)
+        self.step = self._common_step(folder.started)
         model = settings.model
         if replicas.count > 1 and model.device == "auto" and torch.cuda.is_available():
             model = replace(model, device=f"cuda:{replicas.local_rank % torch.cuda.device_count()}")
@@ -63,14 +63,26 @@ class Loop:
 
     def run(self, reporter: Reporter, stopping: threading.Event) -> None:
         """Until the last step, or the end of the one during which `stopping` is set."""
+        try:
+            self._run(reporter, stopping)
+        except PulseError:
+            # A failure of the store, the task or the gradient leaves the last step's state whole.
+            if self._settings.run.save_every and self._loco is None:
+                with suppress(PulseError):
+                    reporter.flush()
+                if self.step > max(self._checkpoints.steps(), default=0):
+                    self._save()
+                    _logger.info("saved step %d, from which the same command goes on", self.step)
+            raise
+
+    def _run(self, reporter: Reporter, stopping: threading.Event) -> None:
         run = self._settings.run
-        receipt = self._publish()
         if self.step == 0:
-            reporter.report({"step": 0, **self._evaluate()}, receipt)
+            self._report(reporter, {"step": 0})
+        else:
+            self._publish()
         while self.step < run.steps:
-            line = self._take_step()
-            receipt = self._publish()
-            reporter.report(line | self._evaluate(), receipt)
+            self._report(reporter, self._take_step())
             stops = stopping.is_set()
             if run.save_every and (self._is_due(run.save_every) or stops):
                 reporter.flush()  # A resumed run needs every line up to its checkpoint.
@@ -78,6 +90,14 @@ class Loop:
             if stops:
                 break
         reporter.flush()
+
+    def _report(self, reporter: Reporter, line: Line) -> None:
+        receipt = None
+        try:
+            receipt = self._publish()
+            line |= self._evaluate()
+        finally:
+            reporter.report(line, receipt)
 
     def _take_step(self) -> Line:
         run, replicas = self._settings.run, self._replicas
@@ -123,25 +143,27 @@ class Loop:
             mode=settings.loco,
             gain=settings.loco_gain,
             value_bits=settings.loco_value_bits,
+            floor=settings.loco_floor,
             outer_lr=settings.outer_lr,
             outer_momentum=settings.outer_momentum,
             timeout=settings.loco_timeout,
         )
 
-    def _common_step(self) -> int:
-        everyones = self._replicas.gather(self._checkpoints.steps())
-        step = max(set.intersection(*map(set, everyones)), default=0)
-        # No replica saves again until all have saved, so a crash leaves none further ahead.
-        newest = max(max(steps, default=0) for steps in everyones)
-        if newest > step + self._settings.run.save_every:
+    def _common_step(self, started: bool) -> int:
+        own = self._checkpoints.steps()
+        everyones, have_started = zip(*self._replicas.gather((own, started)), strict=True)
+        step: int = max(set.intersection(*map(set, everyones)), default=0)
+        unshared = {saved for steps in everyones for saved in steps if saved > step}
+        # No replica saves again until all have saved, so a crash leaves one such step at most.
+        if len(unshared) > 1 or (unshared and not all(have_started)):
             raise InvalidArgumentError(
-                f"the replicas share no recent checkpoint; by rank they hold steps {everyones}. "
+                f"the replicas share no recent checkpoint; by rank they hold {list(everyones)}. "
                 "Give each the folder that it had before, or move the newer checkpoints away"
             )
-        for unshared in self._checkpoints.steps():
-            if unshared > step:
-                self._checkpoints.remove(unshared)
-        return int(step)
+        for saved in unshared.intersection(own):
+            aside = self._checkpoints.set_aside(saved)
+            _logger.warning("not every replica saved step %d; moved it to %s", saved, aside)
+        return step
 
     def _resume(self) -> None:
         _logger.info("resuming from step %d", self.step)

@@ -2,7 +2,8 @@
 
 import json
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 from pulse_rl import Receipt
 from pulse_rl.rl.train.log import Line, Log
@@ -34,11 +35,13 @@ class Reporter:
         self._pending: deque[Future[None]] = deque()
 
     def report(self, line: Line, receipt: Receipt | None) -> None:
+        self._pending.append(self._thread.submit(self._write, line, receipt))
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
-        self._pending.append(self._thread.submit(self._write, line, receipt))
 
     def flush(self) -> None:
+        """Every line is written, even if this raises a failed upload."""
+        wait(self._pending)
         while self._pending:
             self._pending.popleft().result()
 
@@ -56,4 +59,6 @@ class Reporter:
         finally:
             self._log.append(line)
         if self._prints:
-            print(self._format(line), flush=True)
+            # Ctrl-C also ends a `tee`, and the step must still be saved.
+            with suppress(BrokenPipeError):
+                print(self._format(line), flush=True)

@@ -32,11 +32,19 @@ class RunFolder:
                 f"{path} holds checkpoints but no {_LOG_FILE}, so it is not a run that can be "
                 "resumed; give --out a new folder, and --model the checkpoint to start from"
             )
-        started = has_checkpoints or any(line["step"] for line in self.log.earlier_lines)
-        self._earlier = self.log.header if started else None
+        self.started = has_checkpoints or self.log.last_step > 0
+        self._earlier = self.log.header if self.started else None
+        if self._earlier is not None and not has_checkpoints:
+            run = TrainSettings.from_values(self._earlier["settings"]).run
+            if self.log.last_step > (run.save_every or run.steps - 1):
+                raise InvalidArgumentError(
+                    f"the run in {path} reached step {self.log.last_step}, but has no checkpoint "
+                    "to go on from; give --out a new folder"
+                )
 
     def settings(self, given: Mapping[str, Any]) -> TrainSettings:
         """The run's own settings fill in the flags that were not given."""
+        given = {name: _anchored(name, value) for name, value in given.items()}
         if self._earlier is None:
             return TrainSettings.from_values(given)
         if self._earlier.get("replicas") != self._replicas.count:
@@ -97,6 +105,15 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _anchored(name: str, value: Any) -> Any:
+    """A path must name the same place when the run is resumed from another folder."""
+    if name in ("model", "data"):
+        is_path = Path(value).exists()  # Or else it is a name on the hub.
+    else:
+        is_path = name in ("publish", "key") and "://" not in value
+    return str(Path(value).resolve()) if is_path and value else value
 
 
 def _fingerprint(task: Task) -> str:

@@ -51,6 +51,7 @@ class LoCoSettings(Settings):
     loco_value_bits: int | None = setting(
         None, "the tuned mode's significant bits in a value", at_least=1, below=25
     )
+    loco_floor: float | None = setting(None, "the tuned mode's least size of a value", at_least=0)
     outer_lr: float = setting(0.7, "of the step that all replicas take", above=0)
     outer_momentum: float = setting(0.9, "of that step", at_least=0, below=1)
     loco_timeout: float = setting(1800.0, "seconds to wait for another replica", above=0)
@@ -86,6 +87,7 @@ class TrainSettings:
 
 # A resumed run may change these. The problems are compared by their contents, not by `data`.
 CHANGEABLE = frozenset(
-    {"steps", "eval_every", "save_every", "keep", "data", "unsafe_no_sandbox", "compute", "device"}
-    | {"sampling_batch", "batch_tokens", "publish", "key", "sample_from_stream", "loco_timeout"}
+    {"steps", "eval_every", "save_every", "keep", "data", "unsafe_no_sandbox", "score_jobs"}
+    | {"compute", "device", "sampling_batch", "batch_tokens"}
+    | {"publish", "key", "sample_from_stream", "loco_timeout"}
 )

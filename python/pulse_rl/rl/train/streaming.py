@@ -20,7 +20,7 @@ class Streaming:
                 stream,
                 key=settings.stream.key,
                 dtype=None if settings.model.weights == "fp32" else "auto",
-                files=policy.tokenizer,
+                files=[policy.tokenizer, policy.processor_files],
             )
         )
         self.worker: Policy | None = None

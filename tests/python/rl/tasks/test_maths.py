@@ -25,6 +25,13 @@ def maths(task_from):
         (THOUGHT + r"So \boxed{\frac12}.", 0.8, True),
         (THOUGHT + "<answer>2</answer><answer>0.5</answer>", 0.85, True),
         (THOUGHT + "<answer>0.5</answer><answer>2</answer>", 0.15, False),
+        ("<reasoning>In <answer>x</answer>.</reasoning> \\boxed{0.5}", 0.8, True),
+        (
+            "<think><answer>1</answer></think><reasoning>So.</reasoning><answer>0.5</answer>",
+            1,
+            True,
+        ),
+        ("between <reasoning> and </reasoning>, between <answer> and </answer>", 0, False),
         ("<reasoning>I use <answer>.</reasoning><answer>0.5</answer>", 1.0, True),
         (THOUGHT + "<answer></answer>", 0.1, False),
         (THOUGHT + "<answer>0.5", 0.1, False),

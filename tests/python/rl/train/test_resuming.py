@@ -1,4 +1,6 @@
+import io
 import os
+import resource
 import shutil
 import signal
 
@@ -66,6 +68,63 @@ def test_a_signal_saves_the_step_under_way(model, tmp_path, monkeypatch, number)
     assert train(model, tmp_path / "out", "--steps=5") == unbroken
 
 
+def test_ctrl_c_still_saves_when_it_has_closed_the_output(model, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+
+    def interrupt():
+        os.close(reader)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        before_step(monkeypatch, 2, interrupt)
+        assert main(arguments(model, tmp_path, "--steps=5")) == 1
+    assert checkpoints(tmp_path) == [2]
+
+
+def test_a_store_that_breaks_costs_no_step(model, tmp_path, monkeypatch, stream):
+    out, hidden = tmp_path / "out", tmp_path / "hidden"
+
+    def break_store():
+        stream.rename(hidden)
+        stream.touch()
+
+    monkeypatch.chdir(tmp_path)
+    before_step(monkeypatch, 3, break_store)
+    flags = ["--steps=8", "--publish=stream", "--sample-from-stream"]
+    assert main(arguments(model, out, *flags)) != 0
+    assert checkpoints(out) == [logged(out)[-1]["step"]] == [3]
+
+    stream.unlink()
+    hidden.rename(stream)
+    monkeypatch.chdir(out)  # The stream's name was relative to another folder.
+    assert main(["train", "--out=."]) == 0
+    assert [line["step"] for line in logged(out)] == list(range(9))
+    assert pulse_rl.log(stream)[-1].step == 8
+
+
+def test_a_full_disk_is_named(model, tmp_path, monkeypatch, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before_step(
+        monkeypatch, 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+    )
+    try:
+        status = main(arguments(model, tmp_path, "--steps=1"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, checkpoints(tmp_path)) == (1, [])
+    assert "is the disk full?" in capsys.readouterr().err
+
+
+def test_a_crash_before_the_first_checkpoint_starts_again(model, tmp_path, monkeypatch):
+    before_step(monkeypatch, 3, crash)
+    with pytest.raises(Crash):
+        train(model, tmp_path, "--steps=4")
+    log = (tmp_path / "log.jsonl").read_bytes()
+    assert [line["step"] for line in train(model, tmp_path)] == [0, 1, 2, 3, 4]
+    assert (tmp_path / "log-before-restart.jsonl").read_bytes() == log
+
+
 @pytest.fixture(scope="module")
 def finished_once(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
@@ -90,6 +149,15 @@ def test_another_runs_settings_are_refused(model, finished, capsys):
     before = contents(finished)
     assert main(arguments(model, finished, "--steps=3", "--lr=2e-3")) == 2
     assert f"--lr is 0.002, but the run in {finished} has 0.001" in capsys.readouterr().err
+    assert contents(finished) == before
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_log(model, finished, capsys):
+    for folder in finished.glob("checkpoint-*"):
+        shutil.rmtree(folder)
+    before = contents(finished)
+    assert main(arguments(model, finished, "--steps=3")) == 2
+    assert "reached step 2, but has no checkpoint" in capsys.readouterr().err
     assert contents(finished) == before
 
 

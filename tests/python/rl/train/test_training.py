@@ -3,18 +3,22 @@ import statistics
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 import pulse_rl
 from pulse_rl.__main__ import main
 from pulse_rl.rl.train.streaming import Streaming
 
+from ..tiny_policy import SHAPE, save_tiny_policy
 from .runs import arguments, checkpoints, logged, train, weights
 
 
 def test_reward_rises(model, tmp_path):
-    rewards = [line["reward"] for line in train(model, tmp_path, "--steps=40")[1:]]
-    assert statistics.fmean(rewards[-10:]) > statistics.fmean(rewards[:5]) + 0.1
+    def last_rewards(lr):
+        lines = train(model, tmp_path / lr, "--steps=30", f"--lr={lr}")
+        return statistics.fmean(line["reward"] for line in lines[-10:])
+
+    assert last_rewards("1e-3") > last_rewards("1e-12") + 0.1
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,24 @@ def test_schedules(model, tmp_path):
     lines = train(model, tmp_path, "--steps=7", "--eval-every=3", "--save-every=2", "--keep=3")
     assert [line["step"] for line in lines if "pass_at_1" in line] == [0, 3, 6, 7]
     assert checkpoints(tmp_path) == [4, 6, 7]
+
+
+def test_a_multimodal_model_trains_its_text_part_and_keeps_its_processor(tmp_path, stream):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = Gemma3Config(
+        text_config={"num_hidden_layers": 1, "num_key_value_heads": 1, **sizes, **SHAPE},
+        vision_config={"num_hidden_layers": 2, "image_size": 8, "patch_size": 4, **sizes},
+        mm_tokens_per_image=4,
+    )
+    source = save_tiny_policy(tmp_path / "gemma", config)
+    (source / "preprocessor_config.json").write_text('{"size": 8}')
+
+    lines = train(source, tmp_path / "out", "--steps=2", f"--publish={stream}")
+
+    assert lines[-1]["gradient_sparsity"] < 0.01
+    pulse_rl.pull(stream, tmp_path / "pulled")
+    for folder in (tmp_path / "pulled", tmp_path / "out" / "checkpoint-2"):
+        assert (folder / "preprocessor_config.json").read_text() == '{"size": 8}'
 
 
 def test_the_seed_changes_the_rollouts(model, tmp_path):

@@ -66,7 +66,7 @@ class WindowOpener:
             config.stream,
             key=key_file,
             dtype=None if rules.weights == "fp32" else "auto",
-            files=policy.tokenizer,
+            files=[policy.tokenizer, policy.processor_files],
             retention=pulse_rl.Retention(versions=config.settings.windows.keep, anchors=2),
             collect_garbage=True,
         )
