@@ -158,7 +158,7 @@ def main() -> int:
     add("--lr", type=float, default=1e-5)
     add("--windows", type=int, default=40, help="of learning, at least 8")
     add("--slow-windows", type=int, default=10, help="that are timed on the slow store")
-    add("--uses", type=int, default=4, help="steps that train on a group, on the slow store")
+    add("--uses", type=int, default=8, help="steps that train on a group, on the slow store")
     args = parser.parse_args()
     if args.windows < 8 or args.slow_windows < 1:
         parser.error("there are too few windows to measure")
