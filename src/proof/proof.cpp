@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <functional>
 
 #include "base/fail.h"
 #include "base/sha256.h"
@@ -17,8 +19,8 @@ static_assert(kSums * kBitsPerSum == 8 * kProofBytesPerToken);
 
 constexpr size_t kValuesPerKept = 4;
 constexpr uint32_t kSignBit = 0x80000000;
-// An eighth of an octave, in a float's bits. On SmolLM2, BF16 arithmetic moves a sum by a fifth of
-// a step and 4-bit weights by three steps: both well inside the 16 at which it wraps.
+// An eighth of an octave, in a float's bits. On SmolLM2, BF16 arithmetic then gives a distance of
+// about 0.1 steps and 4-bit weights about 3: both well inside the 16 at which a sum wraps.
 constexpr double kStepPerValue = 1 << 20;
 
 using Sums = std::array<int64_t, kSums>;

@@ -68,4 +68,4 @@ def _noise(places: Iterable[tuple[bytes, int]], levels: int) -> NDArray[np.float
         for seed, position in places
     )
     uniform = (np.frombuffer(words, "<u4") + 0.5) / 2**32
-    return (-np.log(-np.log(uniform))).astype(np.float32).reshape(-1, levels, _BRANCHES)
+    return np.asarray(-np.log(-np.log(uniform)), np.float32).reshape(-1, levels, _BRANCHES)

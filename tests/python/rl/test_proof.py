@@ -23,6 +23,7 @@ from pulse_rl.rl.rollouts import Sampler
 from pulse_rl.rl.settings import SamplingSettings
 from pulse_rl.rl.tasks import Problem
 from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from reference import proofs
 
 from .tiny_policy import SHAPE, TOKENS, tiny_config, tiny_tokenizer
 
@@ -255,3 +256,13 @@ def test_make_proof_refuses_states_of_another_shape(shape):
 def test_a_proof_depends_on_the_values_and_not_their_dtype_or_layout():
     hidden = torch.randn(64, 2).bfloat16().T.requires_grad_()
     assert make_proof(hidden, [1, 2], b"") == make_proof(hidden.double().contiguous(), (1, 2), b"")
+
+
+@pytest.mark.parametrize("width", [4, 7, 64, 577])
+def test_the_format_is_the_documented_one(width):
+    hidden = torch.randn(4, width, generator=torch.Generator().manual_seed(width))
+    hidden[1] = hidden[1].bfloat16()
+    hidden[2] = hidden[2].round()  # Ties at the floor.
+    hidden[3, 1:] = 0
+    tokens = [5, 0, 70000, 2**32 - 1]
+    assert make_proof(hidden, tokens, b"key") == proofs.make_proof(hidden.tolist(), tokens, b"key")
