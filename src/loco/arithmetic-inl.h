@@ -27,6 +27,7 @@ HWY_INLINE void measure_row(const float* theta, const uint8_t* weights, float* m
                             float* HWY_RESTRICT squares) {
   const FloatTag d;
   for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+    fetch_next_tile(weights + (kBf16 ? 2 : 4) * i, kBf16 ? 2 : 4);
     const Floats start = hn::LoadU(d, theta + i);
     const Floats moved = kBf16 ? hn::Sub(round_to_bf16(start),
                                          floats_of(hn::ShiftLeft<16>(load_words(weights + 2 * i))))
@@ -73,6 +74,7 @@ inline uint32_t split(const Gate& gate, const float* theta, const float* move, c
   const Ints grid = ints(~(spacing - 1));
   Ints largest = ints(0);
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    fetch_next_tile(error + i);
     const Floats start = hn::LoadU(d, theta + i);
     const Floats s = hn::Add(hn::LoadU(d, move + i), hn::LoadU(d, error + i));
     const Ints magnitude = magnitude_of(bits_of(s));
@@ -111,6 +113,7 @@ inline void step(const OuterStep& outer, size_t count, float* total, float* mome
   const Floats lr = hn::Set(d, outer.lr);
   const Floats decay = hn::Set(d, outer.momentum);
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    fetch_next_tile(momentum + i);
     const Floats mean = hn::Div(hn::LoadU(d, total + i), replicas);
     const Floats velocity = hn::Add(hn::Mul(decay, hn::LoadU(d, momentum + i)), mean);
     const Floats ahead = hn::Add(mean, hn::Mul(decay, velocity));
@@ -129,8 +132,7 @@ inline void cast(const float* theta, Dtype dtype, size_t count, uint8_t* weights
   std::array<uint16_t, kTileWeights> halves;
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
     const Ints bits = bits_of(round_to_bf16(hn::LoadU(d, theta + i)));
-    hn::StoreU(hn::DemoteTo(WordTag(), hn::And(hn::ShiftRight<16>(bits), ints(0xFFFF))), WordTag(),
-               &halves[i]);
+    store_narrow(hn::And(hn::ShiftRight<16>(bits), ints(0xFFFF)), &halves[i]);
   }
   std::memcpy(weights, halves.data(), count * sizeof(uint16_t));
 }

@@ -24,6 +24,7 @@ class BlockWriter {
   LocoOptions options_;
   const Kernels* simd_ = nullptr;
   std::unique_ptr<Buffers> buffers_;
+  std::vector<Selection::Place> tile_starts_;
   ByteWriter out_;
   uint64_t dense_entries_ = 0;
 };
@@ -40,15 +41,13 @@ class BlockReader {
   void finish() const;
 
  private:
-  void read_tables(ByteView bytes);
-
   LocoOptions options_;
   const Kernels* simd_ = nullptr;
   bool is_empty_ = true;
   ByteReader per_tile_{{}, ""};  // The floors, or in a dense block the values.
-  size_t value_bytes_ = 0;
-  std::vector<tans::Decoder> tables_;
-  BlockCursor cursor_{};
+  BlockCode code_;
+  ReadCursor cursor_{};
+  uint64_t largest_ = 0;  // The bits of the largest magnitude so far.
 };
 
 }  // namespace pulse::loco

@@ -8,14 +8,17 @@
 
 #include <hwy/highway.h>
 
-#include "loco/vectors-inl.h"
+#include "loco/arithmetic-inl.h"
+#include "loco/rans-inl.h"
 
-// Codes which weights are sent, and their values, given the class of theta's exponent.
+// Codes which weights of a tile are sent, and their values, given the class of theta's exponent.
 //
 // A fifth of the weights may be sent, which is too many to code as gaps, one at a time. So every
-// weight is a yes or a no to one of kCoders binary rANS coders, which run side by side in vectors.
+// weight is a yes or a no, and the values too are coded a row of kCoders at a time.
 HWY_BEFORE_NAMESPACE();
 namespace pulse::loco::HWY_NAMESPACE {
+
+using Row = std::array<int32_t, kCoders>;
 
 HWY_INLINE Ints class_of(const float* theta) {
   const Ints magnitude = magnitude_of(bits_of(hn::LoadU(FloatTag(), theta)));
@@ -23,189 +26,181 @@ HWY_INLINE Ints class_of(const float* theta) {
   return hn::Min(hn::Max(above, ints(0)), ints(kClasses - 1));
 }
 
-HWY_INLINE Ints chance_of(const Chances& chances, Ints classes) {
-#if HWY_TARGET == HWY_SCALAR
-  const auto weight_class = static_cast<size_t>(hn::GetLane(classes));
-  return ints(chances.low[weight_class] | chances.high[weight_class] << 8);
-#else
-  const hn::Repartition<uint8_t, IntTag> d;
-  const Ints from = hn::Or(classes, ints(0x80808000));  // The top bit asks for a zero.
-  const Ints low = hn::TableLookupBytesOr0(hn::LoadDup128(d, chances.low.data()), from);
-  const Ints high = hn::TableLookupBytesOr0(hn::LoadDup128(d, chances.high.data()), from);
-  return hn::Or(low, hn::ShiftLeft<8>(high));
-#endif
+// The lanes, from `first`, that hold one of `count` entries.
+HWY_INLINE Mask busy_lanes(size_t first, size_t count) {
+  return hn::Lt(hn::Iota(IntTag(), static_cast<int32_t>(first)),
+                ints(static_cast<uint32_t>(count)));
+}
+
+HWY_INLINE Ints further_chance(const BlockCode& code, uint32_t level, Ints classes, Ints places) {
+  const Ints chance =
+      level < kLevels ? look_up(code.further_chance[level], classes) : ints(kLateChance);
+  return hn::IfThenZeroElse(hn::Lt(places, ints(level)), chance);
 }
 
 inline void select(const float* theta, const float* sent, size_t count, uint32_t floor,
                    Selection& out) {
   const IntTag d;
-  uint8_t* marks = &out.marks[out.weights];
+  uint8_t* marks = &out.marks[out.end.weights];
   auto* values = reinterpret_cast<int32_t*>(out.values.data());
-  size_t entries = out.entries;
+  size_t entries = out.end.entries;
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    fetch_next_tile(theta + i);
     const Ints value = bits_of(hn::LoadU(FloatTag(), sent + i));
-    const auto is_sent = hn::Gt(magnitude_of(value), ints(0));
+    const Mask is_sent = hn::Gt(magnitude_of(value), ints(0));
     const Ints classes = class_of(theta + i);
-    const Ints mark = hn::Or(classes, hn::IfThenElseZero(is_sent, ints(Selection::kSent)));
-    hn::StoreU(hn::DemoteTo(ByteTag(), mark), ByteTag(), marks + i);
-    const size_t mask = mask_bits(is_sent);
-    hn::StoreU(shuffle(plus(value, ints(0 - floor)), kShuffles.pack, mask), d, values + entries);
-    hn::StoreU(hn::DemoteTo(ByteTag(), shuffle(classes, kShuffles.pack, mask)), ByteTag(),
-               &out.classes[entries]);
-    entries += hwy::PopCount(mask);
+    store_narrow(hn::Or(classes, hn::IfThenElseZero(is_sent, ints(Selection::kSent))), marks + i);
+    hn::StoreU(pack(plus(value, ints(0 - floor)), is_sent), d, values + entries);
+    store_narrow(pack(classes, is_sent), &out.classes[entries]);
+    entries += hn::CountTrue(d, is_sent);
   }
-  out.weights += count;
-  out.entries = entries;
+  out.end = {out.end.weights + count, entries};
 }
 
-// (state / share) * kCertain + state % share. The quotient is under 2^19, so that of floats is out
-// by at most one.
-HWY_INLINE Ints spread_state(Ints state, Ints share) {
+// The first kCoders of `count` entries, backwards: signs and mantissas, and before them octaves.
+HWY_INLINE void write_row(const BlockCode& code, const uint8_t* of_entries, const uint32_t* values,
+                          size_t count, WriteCursor& out) {
   const IntTag d;
-  const Ints guess =
-      hn::ConvertTo(d, hn::Div(hn::ConvertTo(FloatTag(), state), hn::ConvertTo(FloatTag(), share)));
-  const Ints rest = plus(state, hn::Mul(hn::Neg(guess), share));
-  const Ints skipped = hn::Sub(ints(kCertain), share);
-  const Ints mend = hn::Sub(hn::IfThenZeroElse(hn::Lt(rest, share), skipped),
-                            hn::IfThenElseZero(hn::Lt(rest, ints(0)), skipped));
-  return plus(hn::ShiftLeft<kChanceBits>(guess), hn::Add(rest, mend));
+  const int value_bits = static_cast<int>(code.value_bits);
+  Row classes;
+  Row places;  // -1 in an idle lane.
+  Row raw;
+  Ints furthest = ints(0);
+  for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+    const Mask busy = busy_lanes(i, count);
+    const Ints value = hn::LoadU(d, reinterpret_cast<const int32_t*>(values + i));
+    const Ints own =
+        hn::IfThenElseZero(busy, hn::PromoteTo(d, hn::LoadU(ByteTag(), of_entries + i)));
+    const Ints octave = hn::ShiftRight<kMantissaBits>(value);
+    const Ints offset = hn::ShiftLeft<24>(hn::Sub(octave, look_up(code.usual_octave, own)));
+    const Ints place = hn::IfThenElse(
+        busy, hn::Xor(hn::ShiftRight<23>(offset), hn::ShiftRight<31>(offset)), ints(~0U));
+    const Ints mantissa = hn::ShiftRightSame(hn::And(value, ints((1U << kMantissaBits) - 1)),
+                                             static_cast<int>(dropped_bits(code.value_bits)));
+    hn::StoreU(own, d, &classes[i]);
+    hn::StoreU(place, d, &places[i]);
+    hn::StoreU(hn::Sub(hn::ShiftLeft<1>(mantissa), hn::ShiftRight<31>(value)), d, &raw[i]);
+    furthest = hn::Max(furthest, place);
+  }
+  for (int low = value_bits > kChanceBits ? kChanceBits : 0; low >= 0; low -= kChanceBits) {
+    for (size_t i = kCoders; i != 0;) {
+      i -= hn::Lanes(d);
+      put_bits(out, i, busy_lanes(i, count), hn::ShiftRightSame(hn::LoadU(d, &raw[i]), low),
+               std::min(value_bits - low, kChanceBits));
+    }
+  }
+  for (uint32_t level = largest_lane(furthest) + 1; level-- != 0;) {
+    for (size_t i = kCoders; i != 0;) {
+      i -= hn::Lanes(d);
+      const Ints place = hn::LoadU(d, &places[i]);
+      put_answer(out, i, hn::Gt(place, ints(level)),
+                 further_chance(code, level, hn::LoadU(d, &classes[i]), place));
+    }
+  }
 }
 
-inline size_t write_positions(const Selection& selection, const Chances& known, CoderStates& out,
-                              uint16_t* words) {
+inline void write_tile(const BlockCode& code, const Selection& selection, Selection::Place begin,
+                       Selection::Place end, WriteCursor& cursor) {
   const IntTag d;
-  const Chances chances = known;  // Copies, which can stay in registers.
-  CoderStates coders;
-  coders.fill(kCoderFloor);
-  size_t written = 0;
-  for (size_t row = selection.weights; row != 0;) {
+  WriteCursor out = cursor;  // Copies can stay in registers.
+  const ByClass sent_chance = code.sent_chance;
+  for (size_t row = (end.entries - begin.entries + kCoders - 1) / kCoders; row-- != 0;) {
+    const size_t first = begin.entries + row * kCoders;
+    write_row(code, &selection.classes[first], &selection.values[first], end.entries - first, out);
+  }
+  for (size_t row = end.weights; row != begin.weights;) {
     row -= kCoders;
     for (size_t i = kCoders; i != 0;) {
       i -= hn::Lanes(d);
       const Ints mark = hn::PromoteTo(d, hn::LoadU(ByteTag(), &selection.marks[row + i]));
-      const auto is_sent = hn::Gt(mark, ints(Selection::kSent - 1));
-      const Ints chance = chance_of(chances, hn::And(mark, ints(kClasses - 1)));
-      const Ints share = hn::IfThenElse(is_sent, chance, hn::Sub(ints(kCertain), chance));
-
-      Ints state = hn::LoadU(d, &coders[i]);
-      const auto fits = hn::Lt(hn::ShiftRight<kCoderFloorBits + 16 - kChanceBits>(state), share);
-      const size_t full = mask_bits(hn::Not(fits));
-      const Ints spilled = shuffle(hn::And(state, ints(0xFFFF)), kShuffles.pack_reversed, full);
-      hn::StoreU(hn::DemoteTo(WordTag(), spilled), WordTag(), words + written);
-      written += hwy::PopCount(full);
-      state = hn::IfThenElse(fits, state, hn::ShiftRight<16>(state));
-      state = hn::Add(spread_state(state, share), hn::IfThenZeroElse(is_sent, chance));
-      hn::StoreU(state, d, &coders[i]);
+      put_answer(out, i, hn::Gt(mark, ints(Selection::kSent - 1)),
+                 look_up(sent_chance, hn::And(mark, ints(kClasses - 1))));
     }
   }
-  out = coders;
-  return written;
+  cursor = out;
 }
 
-// Two states take turns, so that a decoder's lookups overlap.
-inline void write_values(const Selection& selection, ValueCode code,
-                         const tans::Encoder* const* tables, codec::BackwardBitWriter& stream) {
-  codec::BackwardBitWriter out = stream;
-  const unsigned dropped = dropped_bits(code.value_bits);
-  uint32_t first = tans::kStates;
-  uint32_t second = tans::kStates;
-  for (size_t entry = selection.entries; entry-- != 0;) {
-    const uint32_t value = selection.values[entry];
-    const uint32_t octave = (value & kMagnitudeMask) >> kMantissaBits;
-    const uint32_t symbol = std::min(octave - code.lowest_octave, kEscape);
-    const tans::Bits coded =
-        tables[selection.classes[entry]]->encode(symbol, symbol == kEscape ? octave : 0, second);
-    std::swap(first, second);
-    const uint64_t raw = codec::low_bits(value, kMantissaBits) >> dropped << 1 | value >> 31;
-    out.prepend(raw << coded.count | coded.value, coded.count + code.value_bits);
-  }
-  out.prepend(second - tans::kStates, tans::kStateBits);
-  out.prepend(first - tans::kStates, tans::kStateBits);
-  stream = out;
-}
-
-// Lists the sent weights, each as its place with its class above bit 16. Returns how many.
-HWY_INLINE size_t read_positions(BlockCursor& cursor, const float* theta, size_t count,
-                                 int32_t* places) {
+// Lists the sent weights, each as its index with its class above bit 16. Returns how many.
+HWY_INLINE size_t read_positions(const BlockCode& code, ReadCursor& in, const float* theta,
+                                 size_t count, int32_t* entries) {
   const IntTag d;
-  const Chances chances = cursor.chances;
-  CoderStates coders = cursor.coders;
-  const uint8_t* words = cursor.words;
-  const size_t word_count = cursor.word_count;
-  size_t words_read = cursor.words_read;
-  size_t entries = 0;
-  Ints place = hn::Iota(d, 0);
+  const ByClass sent_chance = code.sent_chance;
+  size_t listed = 0;
+  Ints index = hn::Iota(d, 0);
   for (size_t row = 0; row < count; row += kCoders) {
     for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+      fetch_next_tile(theta + row + i);
       const Ints classes = class_of(theta + row + i);
-      const Ints chance = chance_of(chances, classes);
-      Ints state = hn::LoadU(d, &coders[i]);
-      const Ints slot = hn::And(state, ints(kCertain - 1));
-      const auto is_sent = hn::Lt(slot, chance);
-      const Ints product = hn::Mul(hn::ShiftRight<kChanceBits>(state), chance);
-      state =
-          hn::IfThenElse(is_sent, hn::Add(product, slot), hn::Sub(hn::Sub(state, chance), product));
-
-      const auto is_low = hn::Lt(state, ints(kCoderFloor));
-      const size_t low = mask_bits(is_low);
-      const Ints next = load_words(words + 2 * std::min(words_read, word_count));
-      const Ints filled = hn::Or(hn::ShiftLeft<16>(state), shuffle(next, kShuffles.unpack, low));
-      hn::StoreU(hn::IfThenElse(is_low, filled, state), d, &coders[i]);
-      words_read += hwy::PopCount(low);
-
-      const size_t sent = mask_bits(is_sent);
-      hn::StoreU(shuffle(hn::Or(place, hn::ShiftLeft<16>(classes)), kShuffles.pack, sent), d,
-                 places + entries);
-      entries += hwy::PopCount(sent);
-      place = hn::Add(place, ints(static_cast<uint32_t>(hn::Lanes(d))));
+      const Mask is_sent = get_answer(in, i, look_up(sent_chance, classes));
+      hn::StoreU(pack(hn::Or(index, hn::ShiftLeft<16>(classes)), is_sent), d, entries + listed);
+      listed += hn::CountTrue(d, is_sent);
+      index = hn::Add(index, ints(static_cast<uint32_t>(hn::Lanes(d))));
     }
   }
-  cursor.coders = coders;
-  cursor.words_read = words_read;
-  return entries;
+  return listed;
 }
 
-template <bool kAdd>
-HWY_INLINE void read_values(BlockCursor& cursor, std::span<const int32_t> places, uint32_t floor,
-                            float* total) {
-  codec::BitReader in = cursor.bits;
-  const ValueCode code = cursor.code;
-  const tans::Decoder* tables = cursor.tables;
-  const unsigned dropped = dropped_bits(code.value_bits);
-  size_t first = cursor.states[0];
-  size_t second = cursor.states[1];
-  uint64_t largest = cursor.largest;
-  for (const int32_t place : places) {
-    const tans::Step& step = tables[place >> 16][first];
-    const uint64_t bits = in.peek();
-    first = std::exchange(second, step.next_state + codec::low_bits(bits, step.state_bits));
-    uint64_t octave = code.lowest_octave + step.symbol;
-    if (HWY_UNLIKELY(step.symbol == kEscape)) {
-      octave = codec::low_bits(bits >> step.state_bits, kOctaveBits);
-    }
-    const uint64_t raw = codec::low_bits(bits >> step.all_bits, code.value_bits);
-    in.skip(step.all_bits + code.value_bits);
-    const uint64_t magnitude = floor + (octave << kMantissaBits) + (raw >> 1 << dropped);
-    if constexpr (kAdd) {
-      total[place & 0xFFFF] += std::bit_cast<float>(static_cast<uint32_t>(magnitude | raw << 31));
-    } else {
-      largest = std::max(largest, magnitude);
+// The values of the first kCoders of `count` entries, less the floor. Idle lanes get zeros.
+HWY_INLINE void read_row(const BlockCode& code, ReadCursor& in, const int32_t* entries,
+                         size_t count, int32_t* values) {
+  const IntTag d;
+  const int value_bits = static_cast<int>(code.value_bits);
+  Row classes;
+  Row places;
+  Row raw{};
+  for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+    const Mask busy = busy_lanes(i, count);
+    hn::StoreU(hn::IfThenElseZero(busy, hn::ShiftRight<16>(hn::LoadU(d, entries + i))), d,
+               &classes[i]);
+    hn::StoreU(hn::IfThenZeroElse(busy, ints(~0U)), d, &places[i]);
+  }
+  bool goes_on = true;
+  for (uint32_t level = 0; goes_on && level < kOctaves; ++level) {
+    goes_on = false;
+    for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+      const Ints place = hn::LoadU(d, &places[i]);
+      const Mask yes =
+          get_answer(in, i, further_chance(code, level, hn::LoadU(d, &classes[i]), place));
+      hn::StoreU(hn::Sub(place, hn::VecFromMask(d, yes)), d, &places[i]);
+      goes_on |= !hn::AllFalse(d, yes);
     }
   }
-  cursor.bits = in;
-  cursor.states = {static_cast<uint32_t>(first), static_cast<uint32_t>(second)};
-  cursor.largest = largest;
+  for (int low = 0; low < value_bits; low += kChanceBits) {
+    for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+      const Ints bits =
+          get_bits(in, i, busy_lanes(i, count), std::min(value_bits - low, kChanceBits));
+      hn::StoreU(hn::Or(hn::LoadU(d, &raw[i]), hn::ShiftLeftSame(bits, low)), d, &raw[i]);
+    }
+  }
+  for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+    const Ints place = hn::LoadU(d, &places[i]);
+    const Ints bits = hn::LoadU(d, &raw[i]);
+    const Ints offset = hn::Xor(hn::ShiftRight<1>(place), hn::Neg(hn::And(place, ints(1))));
+    const Ints usual = look_up(code.usual_octave, hn::LoadU(d, &classes[i]));
+    const Ints octave = magnitude_of(hn::ShiftLeft<kMantissaBits>(hn::Add(usual, offset)));
+    const Ints mantissa =
+        hn::ShiftLeftSame(hn::ShiftRight<1>(bits), static_cast<int>(dropped_bits(code.value_bits)));
+    const Ints value = hn::Or(hn::Or(octave, mantissa), hn::ShiftLeft<31>(bits));
+    hn::StoreU(hn::IfThenElseZero(busy_lanes(i, count), value), d, values + i);
+  }
 }
 
-inline void read_tile(BlockCursor& cursor, const float* theta, size_t count, uint32_t floor,
-                      float* total) {
-  std::array<int32_t, kTileWeights + kMostLanes> places;
-  const std::span sent(places.data(), read_positions(cursor, theta, count, places.data()));
-  if (total == nullptr) {
-    read_values<false>(cursor, sent, floor, total);
-  } else {
-    read_values<true>(cursor, sent, floor, total);
+inline uint64_t read_tile(const BlockCode& code, ReadCursor& cursor, const float* theta,
+                          size_t count, uint32_t floor, float* total) {
+  ReadCursor in = cursor;
+  std::array<int32_t, kTileWeights + kCoders> entries;
+  std::array<int32_t, kTileWeights> values;
+  const size_t sent = read_positions(code, in, theta, count, entries.data());
+  size_t done = 0;
+  for (; done < sent; done += kCoders)
+    read_row(code, in, &entries[done], sent - done, &values[done]);
+  cursor = in;
+  for (size_t i = 0; total != nullptr && i < sent; ++i) {
+    total[entries[i] & 0xFFFF] += std::bit_cast<float>(static_cast<uint32_t>(values[i]) + floor);
   }
+  return sent == 0
+             ? 0
+             : uint64_t{floor} + largest(reinterpret_cast<const uint8_t*>(values.data()), done);
 }
 
 }  // namespace pulse::loco::HWY_NAMESPACE

@@ -1,16 +1,15 @@
 #pragma once
 
+#include "base/bytes.h"
 #include "codec/lanes.h"
-#include "codec/tans.h"
 #include "pulse/loco.h"
 
 // The constants of the wire format.
 namespace pulse::loco {
 
-namespace tans = codec::tans;
 using codec::kClasses;
 
-// Positions go through this many rANS coders in turn, so tensors are padded to a multiple of it.
+// Symbols go through this many rANS coders in turn, so tensors are padded to a multiple of it.
 constexpr size_t kCoders = 32;
 // A tile lies in one tensor, has one floor, and is worked on while it is in cache.
 constexpr size_t kTileWeights = 8 * kKiB;
@@ -34,10 +33,12 @@ constexpr uint32_t power_of_two_bits(int power) { return uint32_t(127 + power) <
 constexpr uint32_t kMoveLimit = power_of_two_bits(50);
 constexpr uint32_t kValueLimit = power_of_two_bits(52);
 
-// A value's symbol is its octave, counted from the block's lowest, or the escape to a raw octave.
+// A value's octave is coded by its place in the order 0, -1, 1, -2... from its class's usual one,
+// as a run of yeses. The first few have chances of their own.
 constexpr unsigned kOctaveBits = 8;
-constexpr uint32_t kEscape = tans::kMaxSymbols - 1;
-constexpr unsigned escape_bits(uint32_t symbol) { return symbol == kEscape ? kOctaveBits : 0; }
+constexpr uint32_t kOctaves = 1 << kOctaveBits;
+constexpr size_t kLevels = 8;
+constexpr int32_t kLateChance = kCertain / 4 * 3;
 
 // The low bits of an FP32 magnitude that are not sent.
 constexpr unsigned dropped_bits(unsigned value_bits) { return kMantissaBits + 1 - value_bits; }

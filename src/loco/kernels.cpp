@@ -1,5 +1,7 @@
 #include "loco/kernels.h"
 
+#include <map>
+
 #include "codec/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -21,8 +23,7 @@ Kernels list_kernels() {
       .step = step,
       .cast = cast,
       .select = select,
-      .write_positions = write_positions,
-      .write_values = write_values,
+      .write_tile = write_tile,
       .read_tile = read_tile,
   };
 }

@@ -20,47 +20,58 @@ struct OuterStep {
   float momentum;
 };
 
-// The chance, in kCertain, that a weight of each class is sent; in bytes, for a vector shuffle.
-struct Chances {
+// A 16-bit number for each class, laid out for each kind of vector shuffle.
+struct ByClass {
+  alignas(64) std::array<int32_t, kClasses> whole{};
   alignas(16) std::array<uint8_t, kClasses> low{};
   alignas(16) std::array<uint8_t, kClasses> high{};
 
-  void set(size_t weight_class, uint32_t chance) {
-    low[weight_class] = static_cast<uint8_t>(chance);
-    high[weight_class] = static_cast<uint8_t>(chance >> 8);
+  void set(size_t weight_class, uint32_t number) {
+    whole[weight_class] = static_cast<int32_t>(number);
+    low[weight_class] = static_cast<uint8_t>(number);
+    high[weight_class] = static_cast<uint8_t>(number >> 8);
   }
+};
+
+// How a block is coded. Chances are in kCertain.
+struct BlockCode {
+  ByClass sent_chance;
+  ByClass usual_octave;
+  std::array<ByClass, kLevels> further_chance;
+  unsigned value_bits = 0;
 };
 
 using CoderStates = std::array<int32_t, kCoders>;
 
-// What a block will send. The arrays have room for a vector past their last entry.
+// What a block will send. The arrays have room for a row past their last entry.
 struct Selection {
   static constexpr uint8_t kSent = kClasses;
 
-  size_t weights;
-  size_t entries;
+  struct Place {
+    size_t weights = 0;
+    size_t entries = 0;
+  };
+
+  Place end;
   std::array<uint8_t, kBlockWeights> marks;  // A weight's class, plus kSent.
   std::array<uint8_t, kBlockWeights + kCoders> classes;
   std::array<uint32_t, kBlockWeights + kCoders> values;  // FP32 bits, less the floor's.
 };
 
-struct ValueCode {
-  unsigned value_bits;
-  uint32_t lowest_octave;
+// rANS writes backwards, so tiles come last first, and so do the words.
+struct WriteCursor {
+  // A position, the levels, the longest late run and the raw bits come to 240 bits.
+  static constexpr size_t kMostWordsAWeight = 16;
+
+  CoderStates coders;
+  uint16_t* words;  // The next to write, with room for a vector more.
 };
 
-// A decoder's place in a block.
-struct BlockCursor {
-  Chances chances;
+struct ReadCursor {
   CoderStates coders;
   const uint8_t* words;  // Followed by at least a vector of other bytes.
   size_t word_count;
   size_t words_read;
-  ValueCode code;
-  const tans::Decoder* tables;  // One for each class.
-  codec::BitReader bits{{}};
-  std::array<uint32_t, 2> states;
-  uint64_t largest;  // The bits of the largest magnitude so far.
 };
 
 struct Kernels {
@@ -81,15 +92,12 @@ struct Kernels {
 
   void (*select)(const float* theta, const float* sent, size_t count, uint32_t floor,
                  Selection& out);
-  // Returns how many words it wrote, last first. `words` has room for a vector more.
-  size_t (*write_positions)(const Selection& selection, const Chances& chances, CoderStates& coders,
-                            uint16_t* words);
-  // `tables` has one for each class that has an entry.
-  void (*write_values)(const Selection& selection, ValueCode code,
-                       const tans::Encoder* const* tables, codec::BackwardBitWriter& out);
-  // Reads a tile, and adds its values to `total` unless that is null. Any bytes are safe to read.
-  void (*read_tile)(BlockCursor& cursor, const float* theta, size_t count, uint32_t floor,
-                    float* total);
+  void (*write_tile)(const BlockCode& code, const Selection& selection, Selection::Place begin,
+                     Selection::Place end, WriteCursor& cursor);
+  // Adds the tile's values to `total`, unless that is null, and returns the bits of the largest
+  // magnitude. Any bytes are safe to read.
+  uint64_t (*read_tile)(const BlockCode& code, ReadCursor& cursor, const float* theta, size_t count,
+                        uint32_t floor, float* total);
 };
 
 // For the instruction set that the codecs use.

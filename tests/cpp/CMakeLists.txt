@@ -15,7 +15,7 @@ set(test_headers
   <gmock/gmock.h> <gtest/gtest.h> <fmt/format.h> <filesystem> <future> <random> <span> <thread>)
 
 # One test program a layer, from every source file in that layer's folder.
-foreach(layer IN ITEMS base tensor codec patch store stream proof analysis)
+foreach(layer IN ITEMS base tensor codec patch store stream proof analysis loco)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(sources)
     add_executable(${layer}_test ${sources})
