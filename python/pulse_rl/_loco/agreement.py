@@ -17,7 +17,7 @@ def same_setup(notes: dict[int, Any]) -> None:
                 )
         if list(ours["model"]) != list(theirs["model"]):
             raise InvalidArgumentError(
-                f"ranks {first} and {rank} differ in their model: the parameters are in another order"
+                f"ranks {first} and {rank} list their model's parameters in different orders"
             )
 
 

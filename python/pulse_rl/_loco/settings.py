@@ -13,7 +13,7 @@ Mode: TypeAlias = Literal["tuned", "paper", "dense"]
 
 # Gain, value bits and floor. docs/loco.md has the experiment that chose the tuned ones.
 _GATES: dict[str, tuple[float, int, float]] = {
-    "tuned": (32.0, 1, 4.0),
+    "tuned": (32.0, 1, 6.0),
     "paper": (1.0, 24, 0.0),
     "dense": (float("inf"), 24, 0.0),
 }

@@ -138,7 +138,7 @@ def _judged(everyone: dict[int, Any], judge: Judge | None) -> Any:
 
 
 def _groups_to_link(group: dist.ProcessGroup | None, meshes: list[Any]) -> list[dist.ProcessGroup]:
-    """`group`, and then those over which a failure must travel to reach the replica's other shards."""
+    """`group`, and then those that a failure must cross to reach the replica's other shards."""
     if group is None and not (dist.is_available() and dist.is_initialized()):
         if os.environ.get("WORLD_SIZE", "1") != "1":
             raise InvalidArgumentError(
