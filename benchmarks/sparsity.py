@@ -7,9 +7,10 @@ WORK keeps the runs, about 2.5 GB, so that a second call goes on from the last o
 
 import argparse
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
 
 from sparsity_plots import draw_plots
 from sparsity_runs import DISTANCES, Study
@@ -40,11 +41,12 @@ def print_sparsity(study: Study) -> None:
             for label in study.pairs
         ),
     )
-    for title, shares_by in {
+    sweeps: dict[str, Mapping[Any, float]] = {
         "learning rate": study.by_lr(),
         "reuse": study.by_reuse(),
         "weights": study.by_weights(),
-    }.items():
+    }
+    for title, shares_by in sweeps.items():
         row = ["unchanged", *(f"{share:.2%}" for share in shares_by.values())]
         table(f"Against {title}", [title, *map(str, shares_by)], [row])
 

@@ -48,7 +48,7 @@ class Policy:
             self.working = self.stored
         for model in (self.stored, self.working):
             _freeze_all_but_text(model)
-        self.trained_weights = self.stored.num_parameters(only_trainable=True)
+        self.trained_weights: int = self.stored.num_parameters(only_trainable=True)
         self.processor_files = _processor_files(source, self.stored)
         self._kept_in_f32 = kept_in_f32(self.stored, "BF16")
         self.refresh()

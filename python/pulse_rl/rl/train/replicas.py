@@ -27,15 +27,17 @@ class Replicas:
             yield
             return
         import torch.distributed as dist
+        from torch._C._distributed_c10d import PrefixStore
+        from torch.distributed.rendezvous import rendezvous
 
         wait = timedelta(seconds=timeout)
         try:
-            store, _, _ = next(dist.rendezvous("env://", timeout=wait))
+            store, _, _ = next(rendezvous("env://", timeout=wait))
             # torchrun keeps its store across restarts, with the dead processes' addresses in it.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             dist.init_process_group(
                 "gloo",
-                store=dist.PrefixStore(f"pulse-train/{attempt}", store),
+                store=PrefixStore(f"pulse-train/{attempt}", store),
                 rank=self.rank,
                 world_size=self.count,
                 timeout=wait,
