@@ -1,6 +1,7 @@
 // Finding a run's checkpoints by the numbers in their paths.
 #include <algorithm>
 #include <charconv>
+#include <tuple>
 
 #include "analysis/model_view.h"
 #include "base/fail.h"
@@ -15,19 +16,28 @@ struct NumberedPath {
   fs::path path;
   std::string pattern;  // The path, with a NUL for each number.
   std::vector<uint64_t> numbers;
+  std::vector<uint64_t> counters;  // Less the halves of decimals, which are scores and not steps.
 
   explicit NumberedPath(fs::path given) : path(std::move(given)) {
     const std::string text = (path.lexically_normal() / "").string();
     for (const char *at = text.data(), *end = at + text.size(); at != end;) {
       uint64_t number = 0;
       const auto [stop, error] = std::from_chars(at, end, number);
-      if (error == std::errc()) numbers.push_back(number);
+      if (error == std::errc()) {
+        numbers.push_back(number);
+        // The text ends with a slash, so looking ahead stays within it.
+        const bool has_fraction = stop[0] == '.' && stop[1] >= '0' && stop[1] <= '9';
+        const bool is_fraction = pattern.ends_with(std::string_view("\0.", 2));
+        if (!has_fraction && !is_fraction) counters.push_back(number);
+      }
       pattern += error == std::errc() ? '\0' : *at;
       at = std::max(stop, at + 1);
     }
   }
 
-  bool operator<(const NumberedPath& other) const { return numbers < other.numbers; }
+  bool operator<(const NumberedPath& other) const {
+    return std::tie(counters, numbers) < std::tie(other.counters, other.numbers);
+  }
 };
 
 bool holds_safetensors(const fs::path& path) {
@@ -81,6 +91,50 @@ std::vector<NumberedPath> checkpoints_in(const fs::path& folder, bool prefer_run
   return run;
 }
 
+// A folder above a run would otherwise pass for one large checkpoint, and runs side by side for the
+// steps of one.
+fs::path run_within(const fs::path& folder, const Observer& observer) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) return folder;
+  std::vector<fs::path> runs;
+  for (const std::string& name : names_in(folder)) {
+    if (is_safetensors(name) || name == "model_index.json" || is_step_folder(name)) return folder;
+    if (name.starts_with('.') || name.starts_with("step") || !holds_safetensors(folder / name)) {
+      continue;
+    }
+    const std::vector<NumberedPath> run = checkpoints_in(folder / name, true, {});
+    if (run.size() > 1 && fs::is_directory(run[0].path, absent)) runs.push_back(folder / name);
+  }
+  if (runs.empty()) return folder;
+  if (runs.size() > 1) {
+    fail(Code::kInvalidArgument, "{} holds {} runs; give one of them, such as {}",
+         quote(folder.string()), runs.size(), quote(runs[0].string()));
+  }
+  observer.note(fmt::format("took the checkpoints in {}", quote(runs[0].string())));
+  return runs[0];
+}
+
+// Other commands take streams, and other tools take a model's name.
+void refuse_lookalike(const fs::path& path) {
+  std::error_code absent;
+  const std::string text = path.string();
+  const bool exists = fs::exists(path, absent);
+  if (exists ? fs::is_directory(path / "versions", absent) && fs::exists(path / "latest", absent)
+             : text.starts_with("s3://")) {
+    fail(Code::kInvalidArgument,
+         "{} is {}, not a local checkpoint; `pulse log` lists what each version of a stream "
+         "changed, and `pulse pull --version N` gives its checkpoint",
+         quote(text), exists ? "a stream" : "in a store");
+  }
+  if (!exists && std::count(text.begin(), text.end(), '/') == 1 && path.has_filename() &&
+      !path.has_root_path() && !is_safetensors(text) && !fs::exists(path.parent_path(), absent)) {
+    fail(Code::kNotFound,
+         "there is no folder {}; for a model on the Hugging Face Hub, give the folder that "
+         "`hf download` prints",
+         quote(text));
+  }
+}
+
 // `pulse analyze run/*` also names logs and other files that lie beside the checkpoints.
 void drop_bystanders(std::vector<NumberedPath>& paths, const Observer& observer) {
   std::map<std::string, size_t> counts;
@@ -113,16 +167,16 @@ void refuse_shards(const std::vector<NumberedPath>& paths) {
   }
 }
 
-// For paths of one pattern, the step is the last number in which they differ.
+// For paths of one pattern, the step is the last counter in which they differ.
 void append_with_steps(std::span<const NumberedPath> paths, std::vector<RunCheckpoint>& out) {
   std::optional<size_t> place;
-  for (size_t i = 0; i < paths[0].numbers.size(); ++i) {
+  for (size_t i = 0; i < paths[0].counters.size(); ++i) {
     for (const NumberedPath& entry : paths) {
-      if (entry.numbers[i] != paths[0].numbers[i]) place = i;
+      if (entry.counters[i] != paths[0].counters[i]) place = i;
     }
   }
   for (const NumberedPath& entry : paths) {
-    out.push_back({entry.path, place ? std::optional(entry.numbers[*place]) : std::nullopt});
+    out.push_back({entry.path, place ? std::optional(entry.counters[*place]) : std::nullopt});
   }
 }
 
@@ -143,6 +197,8 @@ std::vector<RunCheckpoint> find_checkpoints(const std::vector<fs::path>& paths, 
                                             const Observer& observer) {
   std::vector<NumberedPath> given(paths.begin(), paths.end());
   drop_bystanders(given, observer);
+  for (const NumberedPath& entry : given) refuse_lookalike(entry.path);
+  if (given.size() == 1) given[0] = NumberedPath(run_within(given[0].path, observer));
   std::vector<NumberedPath> found;
   for (const NumberedPath& entry : given) {
     std::vector<NumberedPath> run = checkpoints_in(entry.path, given.size() == 1, observer);

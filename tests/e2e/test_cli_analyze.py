@@ -221,6 +221,29 @@ def test_checkpoints_go_in_order_of_their_numbers(pulse, output):
     assert "as following on from" in pulse("analyze", output, output, "--keep-order").stderr
 
 
+@pytest.mark.parametrize("name", ["step={step}-loss={loss}", "loss{loss}-step{step}"])
+def test_a_score_in_a_name_is_not_the_step(pulse, tmp_path, models, name):
+    for model, step, loss in zip(models, (9, 10, 11), (0.93, 0.41, 1.77), strict=False):
+        save(tmp_path / "run" / name.format(step=step, loss=loss), model)
+    report = pulse.json("analyze", "run")
+    assert [entry["step"] for entry in report["checkpoints"]] == [9, 10, 11]
+    assert "steps apart" not in verdict_of(report)[1]
+
+
+def test_a_folder_above_a_run_is_not_taken_for_a_checkpoint(pulse, tmp_path, models):
+    for step in (1, 2):
+        save(tmp_path / "runs/seed1" / str(step), models[step])
+    assert pulse.json("analyze", "runs") == pulse.json("analyze", "runs/seed1")
+    shutil.copytree(tmp_path / "runs/seed1", tmp_path / "runs/seed2")
+    assert "holds 2 runs" in pulse.fails("analyze", "runs", status=2)
+
+
+def test_a_stream_is_not_taken_for_a_run(pulse, run):
+    pulse("publish", run[0], "stream")
+    message = pulse.fails("analyze", "stream", status=2)
+    assert "is a stream" in message and "pulse pull --version" in message
+
+
 def test_a_live_runs_unfinished_checkpoint_is_left_out(pulse, tmp_path, output):
     shutil.copytree(output, tmp_path / "live")
     (tmp_path / "live/checkpoint-12/model-00002-of-00002.safetensors").unlink()
@@ -366,6 +389,8 @@ def test_one_checkpoint_says_which_rate_it_assumed(pulse, run):
     ("line", "code", "cause"),
     [
         ("absent", "not_found", "absent"),
+        ("maker/model-7B", "not_found", "hf download"),
+        ("a/absent", "not_found", "cannot open"),
         ("a other", "invalid_argument", "not steps of one run"),
         (
             "b/model-00001-of-00002.safetensors b/model-00002-of-00002.safetensors",
