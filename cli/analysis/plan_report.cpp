@@ -32,6 +32,27 @@ std::string bottleneck_text(const Projection& ours, double step_seconds) {
   return "encode or upload once anchors count, so they must be rarer, or shared among more --ranks";
 }
 
+void add_cold_start(const SyncPlan& plan, const Deployment& deployment, Lines& text) {
+  const Projection& dense = plan.methods.front();
+  const Projection& ours = plan.methods.back();
+  if (ours.cold_start_seconds > dense.cold_start_seconds) {
+    const bool replay_is_why =
+        ours.anchor_every && ours.anchor_apply_seconds < dense.cold_start_seconds;
+    text.push_back(fmt::format(
+        "A new worker starts in {}, against {} with dense copies, as {}.",
+        seconds_text(ours.cold_start_seconds), seconds_text(dense.cold_start_seconds),
+        replay_is_why
+            ? "it replays the patches since an anchor; a lower --anchor-every trades upload for "
+              "that"
+            : "unpacking a full copy takes longer than downloading one; only more threads help"));
+  } else if (ours.anchors_by_flag && deployment.anchor_every == 0) {
+    text.push_back(
+        fmt::format("--anchor-every {} lets a new worker start as soon as with dense copies. If "
+                    "workers seldom join, leave it out, to upload less.",
+                    *ours.anchor_every));
+  }
+}
+
 Lines plan_verdict(const SyncPlan& plan, const Deployment& deployment) {
   const Projection& dense = plan.methods.front();
   const Projection& ours = plan.methods.back();
@@ -39,8 +60,10 @@ Lines plan_verdict(const SyncPlan& plan, const Deployment& deployment) {
                                     "PULSE would not make syncs much quicker"};
   Lines text = {fmt::format(
       "{}: a sync is projected to take {} against {} dense, and egress to be {} smaller.",
-      kOpenings.at(static_cast<size_t>(plan.verdict)), seconds_text(ours.sync_seconds),
-      seconds_text(dense.sync_seconds), times_text(dense.egress_bytes / ours.egress_bytes))};
+      ours.sync_seconds > dense.sync_seconds ? "PULSE would make syncs slower"
+                                             : kOpenings.at(static_cast<size_t>(plan.verdict)),
+      seconds_text(ours.sync_seconds), seconds_text(dense.sync_seconds),
+      times_text(dense.egress_bytes / ours.egress_bytes))};
   if (!ours.keeps_up) {
     text.push_back(fmt::format(
         "It would not keep up with a step of {}: a patch takes longer to {}. Or publish only every "
@@ -57,11 +80,7 @@ Lines plan_verdict(const SyncPlan& plan, const Deployment& deployment) {
         fmt::format("Every {} steps, the next publish waits up to {} for an anchor's compression.",
                     *ours.anchor_every, seconds_text(ours.anchor_encode_seconds)));
   }
-  if (ours.anchor_every && ours.cold_start_seconds > 1.25 * dense.cold_start_seconds) {
-    text.emplace_back(
-        "A new worker starts later than with dense copies, as it replays the patches since an "
-        "anchor; a lower --anchor-every trades upload for that.");
-  }
+  add_cold_start(plan, deployment, text);
   if (plan.as_bf16) {
     text.emplace_back(
         "The checkpoints are F32, and this plan is for their cast to BF16: save them so, or use "

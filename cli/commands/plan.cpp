@@ -42,7 +42,7 @@ class PlanCommand : public Command {
                    number_into(deployment_.ranks, 1, kMost)),
             option("--steps", "N", "The run's length, for storage and egress (default 400)",
                    number_into(deployment_.steps, 1, kMost)),
-            option("--anchor-every", "K", "As for publish (default: by size)",
+            option("--anchor-every", "K", "As for publish (default: the plan chooses)",
                    number_into(deployment_.anchor_every, 1, kMost)),
         }};
   }

@@ -193,7 +193,7 @@ struct Deployment {
   uint64_t workers = 1;
   uint64_t ranks = 1;  // Machines that each encode and upload an equal part of the model.
   uint64_t steps = 400;
-  uint64_t anchor_every = 0;  // As the publisher's option.
+  uint64_t anchor_every = 0;  // As the publisher's option, but 0 lets the plan choose.
 };
 
 struct ModelSize {
@@ -222,6 +222,7 @@ struct SyncCost {
 
 struct Projection : SyncCost {
   std::optional<uint64_t> anchor_every;  // Empty if each version is a full copy.
+  bool anchors_by_flag = false;          // Else by the publisher's own rule.
   double upload_seconds = 0;
   double download_seconds = 0;
   double sync_seconds = 0;      // Encode, upload, download and apply, one after another.

@@ -94,8 +94,12 @@ Costs scale_up(const Measurement& found, double dense_bytes) {
 }
 
 std::vector<Projection> project_codecs(const Costs& costs, const Deployment& deployment) {
+  const Projection dense = project(costs.dense, deployment);
+  const Projection paper = project(costs.paper, deployment);
   std::vector<Projection> codecs;
-  for (const SyncCost& cost : costs.codecs) codecs.push_back(project(cost, deployment));
+  for (const SyncCost& cost : costs.codecs) {
+    codecs.push_back(project_with_quick_start(cost, deployment, dense, paper));
+  }
   return codecs;
 }
 
@@ -107,9 +111,9 @@ std::vector<Projection> project_methods(const Costs& costs, const Deployment& de
 void choose_flags(const Deployment& deployment, SyncPlan& plan) {
   const Projection& ours = plan.methods.back();
   plan.publish_flags = {"--codec", std::string(codec_name(*ours.codec)), "--gc"};
-  if (deployment.anchor_every != 0 && ours.anchor_every) {
+  if (ours.anchors_by_flag) {
     plan.publish_flags.insert(plan.publish_flags.end(),
-                              {"--anchor-every", std::to_string(deployment.anchor_every)});
+                              {"--anchor-every", std::to_string(*ours.anchor_every)});
   }
   // Keeps the workers' polls to about a thousand a second, if the step allows.
   constexpr double kDefaultPoll = 0.25;

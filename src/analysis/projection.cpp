@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "pulse/stream.h"
 
@@ -62,6 +63,7 @@ Projection project(const SyncCost& cost, const Deployment& deployment) {
 
   out.anchor_every =
       anchor_interval(cost, deployment, cost.anchor_bytes / up_rate, step - out.upload_seconds);
+  out.anchors_by_flag = cost.codec && out.anchor_every && deployment.anchor_every != 0;
   const double anchor_rate = out.anchor_every ? 1 / static_cast<double>(*out.anchor_every) : 0;
   out.upload_bytes_per_step = cost.patch_bytes + anchor_rate * cost.anchor_bytes;
   out.keeps_up = std::max({out.encode_seconds + anchor_rate * out.anchor_encode_seconds,
@@ -82,6 +84,29 @@ Projection project(const SyncCost& cost, const Deployment& deployment) {
   out.egress_bytes =
       workers * (cost.anchor_bytes + static_cast<double>(deployment.steps) * cost.patch_bytes);
   return out;
+}
+
+Projection project_with_quick_start(const SyncCost& cost, const Deployment& deployment,
+                                    const Projection& dense, const Projection& paper) {
+  const auto starts_late = [&](const Projection& entry) {
+    return entry.cold_start_seconds > dense.cold_start_seconds;
+  };
+  Projection given = project(cost, deployment);
+  if (given.anchors_by_flag || !given.anchor_every || !starts_late(given)) return given;
+  const auto with_interval = [&](uint64_t interval) {
+    Deployment other = deployment;
+    other.anchor_every = interval;
+    return project(cost, other);
+  };
+  uint64_t soon = 1;
+  for (uint64_t late = *given.anchor_every; late - soon > 1;) {
+    const uint64_t middle = std::midpoint(soon, late);
+    (starts_late(with_interval(middle)) ? late : soon) = middle;
+  }
+  const Projection quick = with_interval(soon);
+  const bool pays = !starts_late(quick) && quick.keeps_up &&
+                    quick.upload_bytes_per_step <= paper.upload_bytes_per_step;
+  return pays ? quick : given;
 }
 
 Projection best_codec(const std::vector<Projection>& codecs) {

@@ -2,9 +2,10 @@
 
 import shlex
 
+import numpy as np
 import pytest
 
-from harness import files_of, write_run
+from harness import files_of, write_run, write_safetensors
 
 SEVEN_B = {"--size": "7B", "--sparsity": "99%", "--step-time": "50s", "--bandwidth": "400Mbit/s"}
 
@@ -113,6 +114,29 @@ def test_sizes_come_from_checkpoints_and_scale(pulse, run):
     assert not plan["methods"][2]["keeps_up"]
     assert plan["verdict"]["helps"] == "partly"
     assert "the workers need faster links" in plan["verdict"]["text"][1]
+
+
+def test_the_flags_keep_a_cold_start_within_a_dense_download(pulse, tmp_path):
+    # These bits hardly compress, so an anchor leaves the patches after it little time.
+    bits = np.random.default_rng(0).integers(0, 2**14, 200_000, np.uint16)
+    for step in (1, 2):
+        tensors = {"w": ("U16", bits.shape, bits.tobytes())}
+        write_safetensors(tmp_path / f"{step}.safetensors", tensors)
+        bits[::100] += 1
+    link = ("--step-time", "1h", "--bandwidth", "10kbit/s", "--threads", 1)
+    plan = pulse.json("plan", "1.safetensors", "2.safetensors", *link)
+    dense, paper, ours = plan["methods"]
+    assert 0.9 < ours["cold_start_seconds"] / dense["cold_start_seconds"] <= 1
+    assert ours["upload_bytes_per_step"] <= paper["upload_bytes_per_step"]
+    assert plan["flags"][-2:] == ["--anchor-every", str(ours["anchor_every"])]
+    assert "leave it out" in plan["verdict"]["text"][-1]
+
+
+def test_a_link_that_outruns_the_codecs_is_called_so(pulse):
+    plan = pulse.json("plan", *words(SEVEN_B | {"--bandwidth": "1000Tbit/s"}), "--threads", 1)
+    text = " ".join(plan["verdict"]["text"])
+    assert plan["verdict"]["helps"] == "no" and "would make syncs slower" in text
+    assert "only more threads help" in text and "--anchor-every" not in text
 
 
 def test_the_printed_commands_work_and_store_what_was_projected(pulse, tmp_path):

@@ -98,6 +98,34 @@ TEST(Projections, CountAnchorsAgainstTheUploadLink) {
   EXPECT_TRUE(project(kOurPatches, deployment).keeps_up);
 }
 
+Projection with_quick_start(const SyncCost& cost, const Deployment& deployment) {
+  return project_with_quick_start(cost, deployment, project(kWholeCopies, deployment),
+                                  project(kPapersPatches, deployment));
+}
+
+TEST(Projections, AnchorOftenEnoughToStartAsSoonAsDenseCopies) {
+  // Dense takes 112 s. An anchor takes 72 s, which leaves time for 80 patches of 0.5 s.
+  const Projection found = with_quick_start(kOurPatches, {50, 1e9});
+  EXPECT_TRUE(found.anchors_by_flag);
+  EXPECT_EQ(found.anchor_every, 161U);
+  EXPECT_DOUBLE_EQ(found.cold_start_seconds, 112);
+  EXPECT_EQ(
+      with_quick_start(kOurPatches, {.step_seconds = 50, .bandwidth = 1e9, .anchor_every = 200})
+          .anchor_every,
+      200U);
+}
+
+TEST(Projections, KeepThePublishersRuleWhereMoreAnchorsDoNotPay) {
+  const auto by_rule = [](const Deployment& deployment) {
+    const Projection found = with_quick_start(kOurPatches, deployment);
+    return !found.anchors_by_flag && found.anchor_every == 180U;
+  };
+  EXPECT_TRUE(by_rule({50, 400e6}));  // It starts soon enough.
+  EXPECT_TRUE(by_rule({50, 8e9}));    // Every 17 steps would upload more than the paper's method.
+  EXPECT_TRUE(by_rule({50, 100e9}));  // The anchor alone takes too long.
+  EXPECT_TRUE(by_rule({50, 4e9, 20e6}));  // Every 41 steps would not fit the upload link.
+}
+
 TEST(Projections, ChooseTheSmallPatchOnASlowLinkAndTheQuickOneOnAFastLink) {
   const SyncCost quick{"pulse", Codec::kValuesLz4, 200e6, 1, 0.25, 9e9};
   const auto best_at = [&](double bandwidth) {
