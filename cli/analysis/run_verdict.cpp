@@ -69,8 +69,8 @@ void add_reasons(const RunAnalysis& found, Lines& text) {
     add_size_reason(series, text);
   } else if (series.non_finite == 0 && series.replaced.empty()) {
     text.emplace_back(
-        "Why: the weights move by more than rounding absorbs. PULSE suits learning rates up to "
-        "about 1e-5, with a patch at every step.");
+        "Why: the weights move by more than rounding absorbs. Add --lr to see what lower learning "
+        "rates would leave unchanged.");
   }
   if (found.steps_apart && found.steps_apart->second > 1) {
     const auto [least, most] = *found.steps_apart;

@@ -9,6 +9,12 @@ JsonObject shares_json(const ShareByDtype& shares) {
   return json;
 }
 
+JsonObject typical_json(const TypicalEffect& effect) {
+  return JsonObject()
+      .add("sparsity", effect.sparsity)
+      .add("master_sparsity", effect.master_sparsity);
+}
+
 Lines with_shares(Lines row, const ShareByDtype& shares) {
   for (const double share : shares) row.push_back(share_text(share));
   return row;
@@ -26,12 +32,17 @@ void add_groups(Lines& lines, const char* heading, const std::vector<WeightGroup
 
 // In the dtype that workers would serve.
 void add_rates(Lines& lines, const WeightAnalysis& found) {
-  std::vector<Lines> rows = {{"AT LR"}, {"frozen"}};
+  std::vector<Lines> rows = {{"AT LR"}, {"frozen"}, {"typical"}, {"masters"}};
   for (const StepEffect& effect : found.by_lr) {
     rows[0].push_back(fmt::format("{:.0e}", effect.step));
     rows[1].push_back(share_text(effect.frozen.at(found.served)));
+    rows[2].push_back(share_text(effect.typical.sparsity));
+    rows[3].push_back(share_text(effect.typical.master_sparsity));
   }
   add_table(lines, rows);
+  lines.emplace_back(
+      "typical: stays the same at a step, if gradients are noise; masters: with FP32 master "
+      "weights");
 }
 
 }  // namespace
@@ -39,8 +50,10 @@ void add_rates(Lines& lines, const WeightAnalysis& found) {
 Lines verdict_text(const WeightAnalysis& found) {
   const std::string_view dtype = dtype_name(kRoundedDtypes.at(found.served));
   const std::string reason = fmt::format(
-      "at a learning rate of {:.3g}, a step is too small to change {} of these weights in {}.",
-      found.adam.lr, share_text(found.at_lr.frozen.at(found.served)), dtype);
+      "at a learning rate of {:.3g}, about {} of these weights should stay the same at each step "
+      "in {}, or {} if it is cast from FP32 master weights.",
+      found.adam.lr, share_text(found.at_lr.typical.sparsity), dtype,
+      share_text(found.at_lr.typical.master_sparsity));
   constexpr std::array kOpenings = {
       "PULSE should help: ", "PULSE should help a little: ", "PULSE is unlikely to help: ",
       "This checkpoint cannot tell whether PULSE will help: "};
@@ -60,11 +73,10 @@ Lines verdict_text(const WeightAnalysis& found) {
   }
   if (found.verdict == Verdict::kUnknown) return text;
   text.push_back(fmt::format(
-      "With FP32 master weights, small steps add up, and about {} would stay the same at each.",
+      "That is if gradients are noise. If they were steady, only {} would stay, or {}. Real runs "
+      "tend to lie between, nearer to noise; give two checkpoints to measure yours.",
+      share_text(found.at_lr.frozen.at(found.served)),
       share_text(found.at_lr.master_sparsity.at(found.served))));
-  text.emplace_back(
-      "This is a prediction. Most of Adam's steps are well under the learning rate, so real runs "
-      "tend to be sparser; give two checkpoints to measure yours.");
   return text;
 }
 
@@ -78,7 +90,8 @@ JsonObject report_json(const WeightAnalysis& found, const std::string& path) {
     return JsonObject()
         .add("lr", effect.step)
         .add("frozen", shares_json(effect.frozen))
-        .add("master_sparsity", shares_json(effect.master_sparsity));
+        .add("master_sparsity", shares_json(effect.master_sparsity))
+        .add("typical", typical_json(effect.typical));
   };
   const auto bin = [](const SizeChange& entry) {
     return JsonObject().add("from", entry.from).add("to", entry.to).add("elements", entry.elements);
@@ -102,6 +115,7 @@ JsonObject report_json(const WeightAnalysis& found, const std::string& path) {
       .add("size", size)
       .add("adam", JsonObject()
                        .add("bound_in_lr", found.limits.bound_in_lr)
+                       .add("noise_in_lr", found.limits.noise_in_lr)
                        .add("bound", found.at_bound.step)
                        .add("burst_peak_in_lr", found.limits.burst_peak_in_lr)
                        .add("burst_gradient", found.limits.burst_gradient)
@@ -112,6 +126,7 @@ JsonObject report_json(const WeightAnalysis& found, const std::string& path) {
       .add("frozen", shares_json(found.at_lr.frozen))
       .add("frozen_at_bound", shares_json(found.at_bound.frozen))
       .add("master_sparsity", shares_json(found.at_lr.master_sparsity))
+      .add("typical", typical_json(found.at_lr.typical))
       .add("by_lr", mapped(found.by_lr, rate))
       .add("by_size", mapped(found.by_size, bin))
       .add("by_kind", mapped(found.by_kind, group))
@@ -131,8 +146,9 @@ Lines report_lines(const WeightAnalysis& found, const std::string& path, bool in
       "",
       fmt::format("Adam, with lr {:.3g} and betas {}, {}:", found.adam.lr, found.adam.beta1,
                   found.adam.beta2),
-      fmt::format("  a step is about lr; a burst after a long quiet reaches {:.3g} lr; the bound "
-                  "is {:.3g} lr",
+      fmt::format("  a step is lr if gradients are steady, and about {:.2g} lr if they are noise",
+                  limits.noise_in_lr),
+      fmt::format("  a burst after a long quiet reaches {:.3g} lr; the bound is {:.3g} lr",
                   limits.burst_peak_in_lr, limits.bound_in_lr),
       fmt::format(
           "  {} of the weights are above the critical size, 256 lr = {:.3g}, where BF16 absorbs lr",

@@ -124,6 +124,7 @@ struct Adam {
 
 struct AdamLimits {
   double bound_in_lr = 0;  // No step is larger, whatever the gradients.
+  double noise_in_lr = 0;  // The deviation of a step, if gradients are independent noise.
   // The largest step when steady gradients follow a long quiet, and which of them takes it.
   double burst_peak_in_lr = 0;
   uint64_t burst_gradient = 0;
@@ -139,11 +140,18 @@ AdamLimits adam_limits(const Adam& adam);
 constexpr std::array kRoundedDtypes = {Dtype::kBF16, Dtype::kF16, Dtype::kF8E4M3};
 using ShareByDtype = std::array<double, kRoundedDtypes.size()>;
 
+// The shares expected to stay, in the served dtype, if gradients are noise.
+struct TypicalEffect {
+  double sparsity = 0;
+  double master_sparsity = 0;
+};
+
 struct StepEffect {
   double step = 0;
   ShareByDtype frozen{};  // Rounding gives the same bits after the step, up or down.
   // Expected unchanged, if FP32 master weights all take the step and are then cast.
   ShareByDtype master_sparsity{};
+  TypicalEffect typical;  // With `step` as the learning rate. Not set for the bound.
 };
 
 struct WeightGroup {

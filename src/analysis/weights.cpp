@@ -1,6 +1,7 @@
 // The analysis of one checkpoint: which weights Adam's steps cannot move.
 #include <atomic>
 #include <mutex>
+#include <numbers>
 #include <numeric>
 
 #include "analysis/float_grid.h"
@@ -92,6 +93,7 @@ class TensorCounter {
   }
 
   [[nodiscard]] const CodeCounts& bf16_codes() const { return codes_[0]; }
+  [[nodiscard]] const CodeCounts& codes(size_t grid) const { return codes_[grid]; }
 
   [[nodiscard]] Census census(const std::vector<double>& steps) const {
     Census result = census_;
@@ -198,6 +200,29 @@ std::vector<SizeChange> binades_of(const CodeCounts& counts) {
   return bins;
 }
 
+// For steps that are normal numbers of this deviation.
+TypicalEffect typical_effect(const FloatGrid& grid, const CodeCounts& counts, double deviation) {
+  const auto share_under = [&](double size) {
+    return std::erf(size / deviation / std::numbers::sqrt2);
+  };
+  TypicalEffect effect;
+  const auto elements = static_cast<double>(std::reduce(counts.begin(), counts.end()));
+  for (uint32_t code = 1; code <= grid.top_code; ++code) {
+    if (counts[code] == 0) continue;
+    const double share = static_cast<double>(counts[code]) / elements;
+    const double gap_below = grid.value_of(code) - grid.value_of(code - 1);
+    const double gap_above = grid.value_of(code + 1) - grid.value_of(code);
+    effect.sparsity += share * (share_under(gap_below / 2) + share_under(gap_above / 2)) / 2;
+    // The mean of max(0, 1 - |step| / width).
+    const double width = grid.cell_width(code);
+    const double reach = width / deviation;
+    effect.master_sparsity +=
+        share * (share_under(width) +
+                 std::sqrt(2 / std::numbers::pi) * std::expm1(-reach * reach / 2) / reach);
+  }
+  return effect;
+}
+
 struct ModelCensus {
   struct Entry {
     std::string kind;
@@ -206,10 +231,11 @@ struct ModelCensus {
   };
   std::vector<Entry> tensors;
   std::map<std::string, CodeCounts> codes_by_kind;
+  CodeCounts served_codes;
 };
 
 ModelCensus take_census(const Weights& weights, const Adam& adam, const AdamLimits& limits,
-                        const RunOptions& run) {
+                        size_t served, const RunOptions& run) {
   const Layout& layout = *weights.layout();
   std::vector<double> steps = {adam.lr, adam.lr * limits.bound_in_lr};
   steps.insert(steps.end(), kCommonRates.begin(), kCommonRates.end());
@@ -233,6 +259,7 @@ ModelCensus take_census(const Weights& weights, const Adam& adam, const AdamLimi
     entry.median = percentile(counter.bf16_codes(), entry.census.elements, 50);
     const std::lock_guard lock(mutex);
     add_counts(model.codes_by_kind[entry.kind], counter.bf16_codes());
+    add_counts(model.served_codes, counter.codes(served));
   });
   weights.check_unchanged();
   return model;
@@ -246,8 +273,9 @@ Verdict judge_weights(const WeightAnalysis& analysis, const Layout& layout) {
   if (counted_bytes < layout.total_bytes() / 2 || analysis.non_finite > analysis.elements / 100) {
     return Verdict::kUnknown;
   }
-  const double frozen = analysis.at_lr.frozen[analysis.served];
-  return frozen >= 0.75 ? Verdict::kYes : frozen >= 0.25 ? Verdict::kPartly : Verdict::kNo;
+  // With some room, these give the savings of 10 and 2 times by which a measured run is judged.
+  const double stay = analysis.at_lr.typical.master_sparsity;
+  return stay >= 0.75 ? Verdict::kYes : stay >= 0.05 ? Verdict::kPartly : Verdict::kNo;
 }
 
 }  // namespace
@@ -262,6 +290,7 @@ AdamLimits adam_limits(const Adam& adam) {
          adam.beta1, adam.beta2);
   }
   AdamLimits limits{std::sqrt((1 - adam.beta1) / (1 - adam.beta2))};
+  limits.noise_in_lr = std::sqrt((1 - adam.beta1) / (1 + adam.beta1));
   limits.critical_size = kAbsorbedRatio * adam.lr;
   limits.bound_size = limits.critical_size * limits.bound_in_lr;
 
@@ -286,7 +315,8 @@ WeightAnalysis analyze_weights(const fs::path& checkpoint, const Adam& adam,
   const auto weights = open_model(checkpoint);
   const Layout& layout = *weights->layout();
   note_left_out(*weights, run.observer);
-  const ModelCensus model = take_census(*weights, adam, result.limits, run);
+  result.served = is_mostly(Dtype::kF16, layout) ? 1 : 0;
+  const ModelCensus model = take_census(*weights, adam, result.limits, result.served, run);
 
   // In the tensors' order, so that no sum depends on the threads.
   Census all;
@@ -326,11 +356,16 @@ WeightAnalysis analyze_weights(const fs::path& checkpoint, const Adam& adam,
   result.by_size = binades_of(codes);
   result.share_above_critical = all.share(static_cast<double>(all.above_critical));
   result.share_above_bound_size = all.share(static_cast<double>(all.above_bound_size));
-  result.at_lr = all.shares(0);
+  const auto at_rate = [&](size_t index) {
+    StepEffect effect = all.shares(index);
+    effect.typical = typical_effect(kGrids[result.served], model.served_codes,
+                                    effect.step * result.limits.noise_in_lr);
+    return effect;
+  };
+  result.at_lr = at_rate(0);
   result.at_bound = all.shares(1);
   for (size_t index = 2; index < all.effects.size(); ++index)
-    result.by_lr.push_back(all.shares(index));
-  result.served = is_mostly(Dtype::kF16, layout) ? 1 : 0;
+    result.by_lr.push_back(at_rate(index));
   result.verdict = judge_weights(result, layout);
   return result;
 }

@@ -379,10 +379,40 @@ def test_master_sparsity_predicts_steps_of_master_weights(pulse, tmp_path):
 def test_one_checkpoint_says_which_rate_it_assumed(pulse, run):
     assert "assumed a learning rate of 3e-06" in pulse("analyze", run[0]).stderr
     assert pulse("analyze", run[0], "--lr", "0.000003").stderr == ""
-    verdicts = [
-        verdict_of(pulse.json("analyze", run[0], "--lr", lr))[0] for lr in (1e-6, 5e-5, 1e-3)
-    ]
-    assert verdicts == ["yes", "partly", "no"]
+
+
+@pytest.fixture(scope="module")
+def noisy_step():
+    """Adam's 100th step for a learning rate of 1, if gradients are noise."""
+    random, mean, square = np.random.default_rng(2), 0, 0
+    for _ in range(100):
+        gradient = random.standard_normal(200_000, np.float32)
+        mean = 0.9 * mean + 0.1 * gradient
+        square = 0.999 * square + 0.001 * gradient**2
+    return mean / (1 - 0.9**100) / np.sqrt(square / (1 - 0.999**100))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lr", "helps"),
+    [
+        (bfloat16, 3e-6, "yes"),
+        (np.float16, 3e-6, "yes"),
+        (bfloat16, 5e-5, "yes"),
+        (bfloat16, 1e-3, "partly"),
+        (bfloat16, 0.1, "no"),
+    ],
+)
+def test_the_prediction_agrees_with_a_step_of_adam(pulse, tmp_path, noisy_step, dtype, lr, helps):
+    masters = np.random.default_rng(1).normal(0, 0.02, noisy_step.size)
+    old = masters.astype(dtype)
+    save(tmp_path / "old", {"w": old})
+    save(tmp_path / "new", {"w": (masters + lr * noisy_step).astype(dtype)})
+    report = pulse.json("analyze", "old", "new", "--lr", lr)
+    typical = report["prediction"]["typical"]
+    assert 1 - typical["master_sparsity"] == pytest.approx(1 - report["sparsity"], rel=0.05)
+    changed = (old.astype("f8") + lr * noisy_step).astype(dtype) != old
+    assert 1 - typical["sparsity"] == pytest.approx(changed.mean(), rel=0.05)
+    assert verdict_of(report["prediction"])[0] == verdict_of(report)[0] == helps
 
 
 @pytest.mark.parametrize(
