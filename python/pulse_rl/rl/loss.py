@@ -1,5 +1,6 @@
 """GRPO's advantages and loss."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +42,10 @@ def response_losses(
         return values.where(mask, 0).sum(-1) / mask.sum(-1)
 
     # Padding is masked before each exp, where an overflow would turn the gradient to NaN.
-    ratio = (logprobs - sampled_logprobs).where(mask, 0).exp()
+    log_ratio = (logprobs - sampled_logprobs).where(mask, 0)
+    if settings.max_ratio is not None:  # The clip does not bound it under a negative advantage.
+        log_ratio = log_ratio.clamp(max=math.log(settings.max_ratio))
+    ratio = log_ratio.exp()
     gain = ratio * advantage.unsqueeze(1)
     clipped_gain = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantage.unsqueeze(
         1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from pulse_rl.rl.policy import Model, Tokenizer
 from pulse_rl.rl.settings import SamplingSettings
 from pulse_rl.rl.tasks import Problem, Score, Task
 
-# Llama's templates would write today's, and a prompt must be the same on every day and machine.
-_TEMPLATE_DATE = "26 Jul 2024"
+# Some chat templates would write today's, and a prompt must be the same on every day and machine.
+_TEMPLATE_DATE = datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class Sampler:
         text = problem.prompt
         chat = self.task.chat and self._tokenizer.chat_template is not None
         if chat:
+            template = self._tokenizer.get_chat_template()
             text = self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": text}],
                 add_generation_prompt=True,
                 tokenize=False,
-                date_string=_TEMPLATE_DATE,
+                chat_template=template.replace("strftime_now(", "fixed_date.strftime("),
+                fixed_date=_TEMPLATE_DATE,
             )
         tokens = self._tokenizer.encode(text, add_special_tokens=not chat)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)

@@ -98,5 +98,8 @@ class GrpoSettings(Settings):
     max_grad_norm: float = setting(1.0, "clip gradients to this norm; 0 for never", at_least=0)
     clip_low: float = setting(0.2, "the ratio is clipped below at 1 - this", at_least=0, below=1)
     clip_high: float = setting(0.28, "and above at 1 + this", at_least=0)
+    max_ratio: float | None = setting(
+        None, "a token whose ratio is above this gives no gradient (default: no limit)", above=1
+    )
     kl: float = setting(0.0, "the weight of the KL term against the first weights", at_least=0)
     batch_tokens: int = setting(4096, "tokens in one backward pass", at_least=1)

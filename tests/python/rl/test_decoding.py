@@ -86,8 +86,7 @@ def test_a_prompt_is_read_once_however_many_responses_it_has():
 def test_a_chat_template_is_applied_with_a_date_that_never_changes():
     tokenizer, task = tiny_tokenizer(), Arithmetic()
     tokenizer.chat_template = (
-        "{{ date_string | default(strftime_now('%d %b %Y')) }}*{{ messages[0].content }}"
-        "{{ '=' if add_generation_prompt }}"
+        "{{ strftime_now('%d %b %Y') }}*{{ messages[0].content }}{{ '=' if add_generation_prompt }}"
     )
     task.chat = True
     sampler = Sampler(make_sampler().model, tokenizer, task, SamplingSettings())

@@ -165,6 +165,17 @@ def test_a_batch_with_nothing_to_learn_has_a_zero_gradient(model_folder):
     assert (report.gradient_sparsity, report.weight_sparsity, report.grad_norm) == (1, 1, 0)
 
 
+@pytest.mark.parametrize(("max_ratio", "least", "most"), [(None, 1e6, math.inf), (10, 0.5, 2)])
+def test_max_ratio_keeps_one_rollout_from_taking_over(model_folder, max_ratio, least, most):
+    honest = make_learner(model_folder, max_ratio=max_ratio)
+    group, *others = varied_batch(honest.policy)
+    first, *rest = group.rollouts
+    forged = replace(first, logprobs=(-30.0,) * len(first.tokens))
+    batch = [replace(group, rollouts=(forged, *rest)), *others]
+    norm = make_learner(model_folder, max_ratio=max_ratio).step(batch).grad_norm
+    assert least < norm / honest.step([group, *others]).grad_norm < most
+
+
 def test_a_gradient_that_is_not_finite_leaves_the_weights_alone(model_folder):
     learner = make_learner(model_folder)
     good = varied_batch(learner.policy)[1]
