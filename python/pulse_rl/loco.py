@@ -1,7 +1,10 @@
 """PULSELoCo: several trainers average their progress every few steps, over slow links."""
 
 import logging
+import sys
+import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from pulse_rl._loco.settings import Mode, choose_settings, real_number, whole_number
@@ -67,7 +70,7 @@ class LoCo:
         threads = whole_number("threads", threads, 0, 1024)
         # Accelerate's wrapper takes no hooks.
         self._optimizer = getattr(optimizer, "optimizer", optimizer)
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
         self._last_round: LoCoRound | None = None
         self._team = Team(group, meshes_of(model), float(timeout))
         self._team.connect()
@@ -108,7 +111,7 @@ class LoCo:
         return self._last_round
 
     def __enter__(self) -> "LoCo":
-        if self._hook is not None:
+        if self._hooks:
             raise InvalidArgumentError("this LoCo's block has already been entered")
         self._team.connect()
         try:
@@ -116,15 +119,20 @@ class LoCo:
         except BaseException:
             self._team.disconnect()
             raise
-        self._hook = self._optimizer.register_step_post_hook(self._after_step)
+        self._hooks = [
+            self._optimizer.register_step_pre_hook(lambda *_: self._rounds.release_weights()),
+            self._optimizer.register_step_post_hook(self._after_step),
+        ]
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Runs no round, so that a later block or a resumed run goes on exactly."""
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        while self._hooks:
+            self._hooks.pop().remove()
+        if kind is not None and not issubclass(kind, Exception):
+            self._team.abort()  # Ctrl-C may have come in the middle of a round.
         self._team.disconnect()
+        self._rounds.stop()
         if kind is None and self.local_steps and self.replicas > 1:
             _log.warning(
                 "LoCo's block ended %d step(s) into a round, so the replicas' weights differ; to "
@@ -133,11 +141,12 @@ class LoCo:
             )
 
     def sync(self) -> None:
-        """Ends the round now, if a step has been taken in it. Every rank must call it."""
-        if self._hook is None:
+        """Ends the round now, if any rank has taken a step in it. Every rank must call it."""
+        if not self._hooks:
             raise InvalidArgumentError("sync() works only inside LoCo's block")
-        if self.local_steps:
-            self._last_round = self._rounds.run()
+        # A rank that has skipped fewer steps may be in a round of its own before it gets here.
+        while self._round():
+            pass
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state, at any step. Save it with this rank's model and optimizer.
@@ -148,12 +157,30 @@ class LoCo:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it outside the block. A state that is refused changes nothing."""
-        if self._hook is not None:
+        if self._hooks:
             raise InvalidArgumentError("load LoCo's state before entering its block")
         self._rounds.load_state_dict(state)
         self._last_round = None
 
-    def _after_step(self, *_: object) -> None:
+    def _round(self) -> bool:
+        done = self._rounds.run()
+        self._last_round = done or self._last_round
+        return done is not None
+
+    def _after_step(self, optimizer: object, *_: object) -> None:
+        if _is_nested(sys._getframe(1), optimizer):
+            return
         self._rounds.local_steps += 1
         if self.local_steps >= self._rounds.settings.sync_every:
-            self.sync()
+            self._round()
+
+
+def _is_nested(hook_caller: FrameType, optimizer: object) -> bool:
+    """Whether this is a subclass's `super().step()`, for which PyTorch runs the hooks again.
+
+    A count of open steps would go wrong for good once a step had raised.
+    """
+    return any(
+        frame.f_code is hook_caller.f_code and frame.f_locals.get("self") is optimizer
+        for frame, _ in traceback.walk_stack(hook_caller.f_back)
+    )

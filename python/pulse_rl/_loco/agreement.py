@@ -24,10 +24,10 @@ def same_setup(notes: dict[int, Any]) -> None:
 def same_start(notes: dict[int, Any]) -> None:
     (first, ours), *others = notes.items()
     for rank, theirs in others:
-        if ours["position"] != theirs["position"]:
+        if ours["rounds"] != theirs["rounds"]:
             raise WrongBaseError(
-                f"rank {first} is at {ours['position']}, and rank {rank} at {theirs['position']}; "
-                "every rank must load its own state from the same checkpoint"
+                f"rank {first} is at round {ours['rounds']}, and rank {rank} at round "
+                f"{theirs['rounds']}; every rank must load its own state from the same checkpoint"
             )
     for ranks, ours, theirs in _peer_pairs(notes):
         for name, _, _ in differences(ours["weights"], theirs["weights"]):
@@ -37,6 +37,11 @@ def same_start(notes: dict[int, Any]) -> None:
             )
         if ours["momentum"] != theirs["momentum"]:
             raise WrongBaseError(f"{ranks} hold different outer momenta, from different runs")
+
+
+def moved_alike(notes: dict[int, Any]) -> bool:
+    """Whether every rank's weights are those of its peers."""
+    return all(ours["weights"] == theirs["weights"] for _, ours, theirs in _peer_pairs(notes))
 
 
 def same_end(notes: dict[int, Any]) -> None:

@@ -1,12 +1,14 @@
 """This rank's share of a model's parameters, as bytes on the host."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from pulse_rl import _core
 from pulse_rl._arrays import is_distributed_tensor, wrap
@@ -21,8 +23,11 @@ _WINDOW_BYTES = 4 * _core.LOCO_WINDOW_WEIGHTS
 
 
 def meshes_of(model: object) -> list[Any]:
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    return list(dict.fromkeys(p.device_mesh for p in parameters if is_distributed_tensor(p)))  # type: ignore[attr-defined]
+    if not isinstance(model, torch.nn.Module):
+        return []
+    _reshard(model)
+    sharded: list[Any] = [p for p in model.parameters() if is_distributed_tensor(p)]
+    return list(dict.fromkeys(p.device_mesh for p in sharded))
 
 
 class Parameters:
@@ -33,6 +38,7 @@ class Parameters:
             raise InvalidArgumentError(f"model must be a torch.nn.Module, not {type(model)}")
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InvalidArgumentError(f"optimizer must be a PyTorch one, not {type(optimizer)}")
+        self._model = model
         self._optimizer = optimizer
         self._threads = threads
         self._staging = Staging(_WINDOW_BYTES)
@@ -51,6 +57,15 @@ class Parameters:
             name: _description(parameter) + (" frozen" if name in self._frozen else "")
             for name, parameter in {**self._trained, **self._frozen}.items()
         }
+
+    def refuse_ddp_over(self, peers: set[int]) -> None:
+        for module in self._model.modules() if len(peers) > 1 else ():
+            is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+            if is_ddp and peers.issubset(dist.get_process_group_ranks(module.process_group)):  # type: ignore[arg-type]
+                raise InvalidArgumentError(
+                    "the model is wrapped in DistributedDataParallel over all the replicas, which "
+                    "would send every gradient between them; give LoCo the plain model"
+                )
 
     def check_unchanged(self) -> list[Array]:
         """Returns the trained parameters, wherever they now lie."""
@@ -95,7 +110,8 @@ class Parameters:
             array.write(first, copy)
 
     def mark_written(self) -> None:
-        """Lets autograd refuse a graph that was built on the old values."""
+        """Drops copies of the old values, and lets autograd refuse a graph built on them."""
+        _reshard(self._model)
         torch.autograd.graph.increment_version(list(self._trained.values()))
 
     def read_as_f32(self, outputs: Sequence[HostBytes]) -> None:
@@ -131,6 +147,14 @@ class Parameters:
 
     def _wrapped(self) -> list[Array]:
         return [wrap(name, _local(parameter)) for name, parameter in self._trained.items()]
+
+
+def _reshard(model: torch.nn.Module) -> None:
+    """A forward pass with no backward one leaves FSDP2 using a gathered copy of the shards."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
+            module.reshard()
 
 
 def _local(parameter: Any) -> torch.Tensor:

@@ -1,8 +1,11 @@
 """One rank's part in a run: its start, its rounds and its state."""
 
+import hashlib
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -26,6 +29,7 @@ class Rounds:
     ) -> None:
         def setup() -> dict[str, Any]:
             self.settings, self._parameters = prepare()
+            self._parameters.refuse_ddp_over(team.peer_world_ranks)
             infos = self._parameters.infos
             self._replica = new_replica(infos, self.settings, team.replica, team.replicas, threads)
             return {"settings": asdict(self.settings), "model": self._parameters.describe()}
@@ -36,6 +40,8 @@ class Rounds:
         self._threads = threads
         self._has_theta = False
         self._is_torn = False
+        self._has_compared_moves = False
+        # The model's checksums, from a load or the edge of a block until the next step.
         self._expected_weights: Mapping[str, str] | None = None
         team.find_peers()
         team.together("making LoCo", setup, agreement.same_setup)
@@ -44,12 +50,25 @@ class Rounds:
     def start(self) -> None:
         self.team.together("entering LoCo", self._starting_point, agreement.same_start)
         self._has_theta = True
+        self._expected_weights = self._expected_weights or self._parameters.checksums()
+
+    def stop(self) -> None:
+        # Whatever ended the block may have left the device unreadable.
+        with suppress(Exception):
+            self._expected_weights = self._expected_weights or self._parameters.checksums()
+
+    def release_weights(self) -> None:
+        """Before a step. A change that no step made would count as a move, and be multiplied."""
+        self._check_weights()
         self._expected_weights = None
 
-    def run(self) -> LoCoRound:
+    def run(self) -> LoCoRound | None:
+        """None if no rank has taken a step since the last round."""
         began, (sent_before, received_before) = time.perf_counter(), self.team.traffic
         number = self.done + 1
         call = f"round {number}"
+        if not self._has_anyone_stepped(call):
+            return None
         parts, entries = self.team.together(call, lambda: self._encode(number))
         messages = list(zip(*self.team.exchange(parts), strict=True))
         self.team.together(call, lambda: self._check(number, messages))
@@ -57,7 +76,7 @@ class Rounds:
         self._is_torn = True
         end = self.team.together(call, lambda: self._apply(number, messages), agreement.same_end)
         self._is_torn = False
-        self.done, self.local_steps = number, 0
+        self.done, self.local_steps, self._expected_weights = number, 0, None
 
         weights = sum(math.prod(info.shape) for info in self._parameters.infos)
         sent, received = self.team.traffic
@@ -103,21 +122,45 @@ class Rounds:
 
     def _starting_point(self) -> dict[str, Any]:
         self._settle_theta()
-        if self._expected_weights is not None:
-            found = self._parameters.checksums()
-            for name, _, _ in agreement.differences(self._expected_weights, found):
-                raise WrongBaseError(
-                    f"{name!r} is not as it was when this rank's LoCo state was saved; restore "
-                    "the weights that this rank had at that step, in their own dtype"
-                )
+        self._check_weights()
         buffers = self._buffers()
         theta = {n: state.digest_of({n: t}, self._threads) for n, t in buffers["theta"].items()}
         return {
             "shard": self.team.shard,
-            "position": f"round {self.done} and {self.local_steps} steps",
+            "rounds": self.done,
             "weights": {**theta, **self._parameters.frozen_checksums()},
             "momentum": state.digest_of(buffers["momentum"], self._threads),
         }
+
+    def _has_anyone_stepped(self, call: str) -> bool:
+        def own_note() -> dict[str, Any]:
+            self._check_weights()
+            weights = (
+                None if self._has_compared_moves else _fingerprint(self._parameters.checksums())
+            )
+            return {"steps": self.local_steps, "shard": self.team.shard, "weights": weights}
+
+        notes: dict[int, Any] = {}
+        self.team.together(call, own_note, notes.update)
+        if not any(note["steps"] for note in notes.values()):
+            return False
+        if not self._has_compared_moves and self.team.replicas > 1 and agreement.moved_alike(notes):
+            logging.getLogger("pulse_rl").warning(
+                "LoCo's replicas took identical steps: either they see the same data, or DDP "
+                "still sends every gradient between them"
+            )
+        self._has_compared_moves = True
+        return True
+
+    def _check_weights(self) -> None:
+        if self._expected_weights is None:
+            return
+        found = self._parameters.checksums()
+        for name, _, _ in agreement.differences(self._expected_weights, found):
+            raise WrongBaseError(
+                f"{name!r} is not as LoCo last saw it; before the block, restore the weights and "
+                "the LoCo state that this rank saved at one step, or else make a new LoCo"
+            )
 
     def _settle_theta(self) -> None:
         """Until the run starts, theta follows the model."""
@@ -165,3 +208,7 @@ class Rounds:
     def _place(self) -> str:
         shard = f", shard {self.team.shard}" if self.team.shard else ""
         return f"replica {self.team.replica} of {self.team.replicas}{shard}"
+
+
+def _fingerprint(checksums: Mapping[str, str]) -> str:
+    return hashlib.sha256("".join(checksums.values()).encode()).hexdigest()[:16]

@@ -26,8 +26,9 @@ class Team:
         self._timeout = timeout
         self._groups = _groups_to_link(group, meshes)
         self._links: list[Link] = []
-        self._peers = [0]
+        self._peers = [0]  # As ranks of the group.
         self.world_rank = dist.get_rank() if self._groups else 0
+        self.peer_world_ranks = {self.world_rank}
         self.replica = 0
         self.shard = [list(mesh.get_coordinate() or ()) for mesh in meshes]
 
@@ -51,6 +52,7 @@ class Team:
             if len({listed.count(shard) for shard in listed}) > 1:
                 raise InvalidArgumentError("group must hold equally many ranks of every replica")
             self._peers = [rank for rank, shard in enumerate(listed) if shard == self.shard]
+            self.peer_world_ranks = {list(shards)[rank] for rank in self._peers}
             self.replica = self._peers.index(list(shards).index(self.world_rank))
 
         self.together("making LoCo", lambda: self.shard, choose)
@@ -69,9 +71,9 @@ class Team:
         try:
             mine = {"call": call, "note": note, "failure": failure and self._describe(failure)}
             verdict = self._verdict(mine, judge)
-        except PulseError:
-            self.disconnect(politely=False)
-            if failure is None:
+        except BaseException as error:
+            self.abort()
+            if failure is None or not isinstance(error, PulseError):
                 raise
         if failure is not None:
             raise failure
@@ -83,20 +85,23 @@ class Team:
         """Every peer's parts, in rank order."""
         try:
             return self._links[0].exchange(parts, self._peers) if self._links else [list(parts)]
-        except PulseError:
-            self.disconnect(politely=False)
+        except BaseException:
+            self.abort()
             raise
 
-    def disconnect(self, politely: bool = True) -> None:
-        """Closing drops what is still in flight, so a polite rank waits a little for the others."""
+    def abort(self) -> None:
+        """For when the ranks may be out of step, and one more message would be misread."""
+        for link in self._links:
+            link.close()
+
+    def disconnect(self) -> None:
+        """Closing drops what is still in flight, so this waits a little for the others."""
         for link in self._links:
             link.timeout = min(link.timeout, _FAREWELL_SECONDS)
             with suppress(PulseError):
-                if politely:
-                    link.share({"call": _FAREWELL, "note": None, "failure": None})
+                link.share({"call": _FAREWELL, "note": None, "failure": None})
             link.close()
-        if politely:
-            self._links = []
+        self._links = []
 
     def _verdict(self, mine: dict[str, Any], judge: Judge | None) -> Any:
         """None, or the code and text of an error."""
