@@ -84,7 +84,7 @@ class Run:
             100 * accepted / (accepted + rejected),
             f"{accepted} of {accepted + rejected}",
         )
-        yield Figure("  rollouts accepted", share, "%", None, detail)
+        yield Figure("  rollouts accepted", share, "%", 99.5, detail, at_least=True)
 
 
 def common_settings(args: argparse.Namespace, s3: servers.S3Server) -> dict[str, Any]:
@@ -122,7 +122,10 @@ def learning(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]
 
 def slow_store(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
     """From the first window that ends with a batch in the buffer, every wait counts."""
-    settings = common_settings(args, s3) | {"buffer.uses": args.uses}
+    settings = common_settings(args, s3) | {
+        "buffer.uses": args.uses,
+        "trainer.checkpoint_every": 20,
+    }
     settings |= {"windows.groups": 8, "windows.open": 16}
     with ExitStack() as stack:
         run = Run(stack.enter_context(SlowProxy(s3)).url, settings, stack)
@@ -137,10 +140,15 @@ def slow_store(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figur
         waits = {
             cause: sum(line["waited"][cause] for line in lines) for cause in lines[0]["waited"]
         }
-        share, detail = 100 * sum(waits.values()) / seconds, f"{steps} steps in {seconds:.0f} s"
-        yield Figure("trainer's time waiting, at one second a request", share, "%", 2, detail)
-        for cause, waited in waits.items():
-            yield Figure(f"  for {cause}", 1e3 * waited, "ms")
+        share = 100 * (waits["rollouts"] + waits["publishing"]) / seconds
+        detail = f"{steps} steps in {seconds:.0f} s"
+        yield Figure("trainer's wait for a store of one second a request", share, "%", 2, detail)
+        for cause in ("rollouts", "publishing"):
+            yield Figure(f"  for {cause}", 1e3 * waits[cause], "ms")
+        detail = "with a checkpoint every 20 steps"
+        yield Figure(
+            "  its wait for its own disk", 100 * waits["disk"] / seconds, "%", None, detail
+        )
         yield from run.agreement(all_lines)
 
 

@@ -15,7 +15,7 @@ def describe(event: Event) -> str:
     start = f"window {event['window']}, version {event['version']}"
     if event["event"] == "upload":
         size, seconds = _size(event["bytes"]), event["seconds"]
-        return f"{start}: sent {event['rollouts']} rollouts, {size}, made in {seconds:.1f} s"
+        return f"{start}: sent {event['rollouts']} rollouts, {size}, in {seconds:.1f} s"
     counts = f"{event['accepted']} accepted, {event['rejected']} rejected"
     if event["event"] == "verdict":
         why = f" ({event['reason']}: {event['detail']})" if event["reason"] else ""

@@ -32,6 +32,15 @@ class NamedModel(ModelSettings):
 
 
 @dataclass(frozen=True)
+class GuardedGrpo(GrpoSettings):
+    """Without the cap, one false log-probability that no validator sampled takes over a step."""
+
+    max_ratio: float | None = setting(
+        10.0, "a token with a higher ratio gives no gradient", above=1
+    )
+
+
+@dataclass(frozen=True)
 class WindowSettings(Settings):
     groups: int = setting(16, "prompts for each worker", at_least=1, below=MAX_GROUPS + 1)
     steps: int = setting(1, "optimizer steps before the next window", at_least=1)
@@ -84,7 +93,7 @@ class RunSettings:
     task: TaskSettings = field(default_factory=TaskSettings)
     model: NamedModel = field(default_factory=NamedModel)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
-    grpo: GrpoSettings = field(default_factory=GrpoSettings)
+    grpo: GuardedGrpo = field(default_factory=GuardedGrpo)
     windows: WindowSettings = field(default_factory=WindowSettings)
     buffer: BufferSettings = field(default_factory=BufferSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

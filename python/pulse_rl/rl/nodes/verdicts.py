@@ -47,7 +47,7 @@ class WorkerScore:
     accepted: int = 0
     rejected: int = 0
     uploads: int = 0
-    clean_streak: int = 0  # The latest uploads in a row that were not rejected.
+    clean_streak: int = 0  # The latest uploads in a row with nothing rejected.
     total_reward: float = 0.0
     last_window: int = 0
 
@@ -72,7 +72,7 @@ def add_up(
             accepted=old.accepted + verdict.accepted,
             rejected=old.rejected + verdict.rejected,
             uploads=old.uploads + 1,
-            clean_streak=old.clean_streak + 1 if verdict.accepted else 0,
+            clean_streak=0 if verdict.rejected else old.clean_streak + 1,
             total_reward=old.total_reward + verdict.total_reward,
             last_window=verdict.window,
         )

@@ -4,7 +4,7 @@ import json
 import pickle
 import random
 from dataclasses import replace
-from functools import cached_property
+from unittest.mock import patch
 
 import pytest
 
@@ -19,17 +19,19 @@ class Cheat:
     """What a worker has to hand."""
 
     def __init__(self, cluster, name, window, victim):
-        self.cluster, self.name, self.window = cluster, name, window
+        self.cluster, self.window = cluster, window
         self.key = cluster.key(name)
         self.victims_groups, self.victims_body = victim
 
-    @cached_property
-    def worker(self):
-        return self.cluster.start(self.name)
+    def generate(self, window=None):
+        """Borrows the honest worker's model."""
+        worker = self.cluster.nodes["worker"]
+        with patch.object(worker.follower, "name", self.key.public_key()):
+            return worker.generate(window or self.window)
 
     def body(self, groups=None, window=None):
         window = window or self.window
-        return pack(window, groups or self.worker.generate(window), self.key)
+        return pack(window, groups or self.generate(window), self.key)
 
     def with_header(self, **changes):
         header, _, arrays = self.body().partition(b"\n")
@@ -43,10 +45,10 @@ class Cheat:
         return sign(Upload(**fields | {"arrays_sha256": sha256(arrays)}), self.key) + arrays
 
     def with_responses(self, edit):
-        return self.body([list(map(edit, group)) for group in self.worker.generate(self.window)])
+        return self.body([list(map(edit, group)) for group in self.generate()])
 
     def with_one_group_of(self, groups):
-        return self.body([*self.worker.generate(self.window)[:-1], groups[-1]])
+        return self.body([*self.generate()[:-1], groups[-1]])
 
 
 _SEAL = ("key", "signature", "checksum")
@@ -85,7 +87,7 @@ CHEATS = {
     "spare bytes": ("malformed", lambda c: c.with_arrays(lambda a: a + b"\0")),
     "no arrays": ("malformed", lambda c: c.with_arrays(lambda a: b"")),
     "a huge length": ("malformed", lambda c: c.with_arrays(lambda a: b"\xff" * 4 + a[4:])),
-    "a group short": ("malformed", lambda c: c.body(c.worker.generate(c.window)[1:])),
+    "a group short": ("malformed", lambda c: c.body(c.generate()[1:])),
     "a newer format": ("format", lambda c: c.with_header(format=2)),
     "a byte too large": ("oversized", lambda c: bytes(max_upload_bytes(c.window.rules) + 1)),
     "unsigned": ("signature", unsigned),
@@ -101,19 +103,19 @@ CHEATS = {
     "one group copied": ("copy", lambda c: c.with_one_group_of(c.victims_groups)),
     "one rollout repeated": (
         "copy",
-        lambda c: c.body([[group[0]] * len(group) for group in c.worker.generate(c.window)]),
+        lambda c: c.body([[group[0]] * len(group) for group in c.generate()]),
     ),
     "a token past the last": (
         "form",
         lambda c: c.with_responses(lambda r: r._replace(tokens=(2**32 - 1, *r.tokens[1:]))),
     ),
     "NaN log-probabilities": ("form", logprobs(float("nan"))),
-    "impossible log-probabilities": ("form", logprobs(-1e30)),
+    "impossible log-probabilities": ("logprobs", logprobs(-1e30)),
     "false log-probabilities": ("logprobs", logprobs(-0.01)),
     "edited tokens": ("proof", lambda c: c.with_responses(other_digits)),
     "chosen seeds": (
         "proof",
-        lambda c: c.body(c.worker.generate(replace(c.window, nonce="mine"))),
+        lambda c: c.body(c.generate(replace(c.window, nonce="mine"))),
     ),
     "random proofs": (
         "proof",

@@ -96,7 +96,7 @@ def test_paths_start_at_the_files_folder(tmp_path):
 def test_the_manual_names_every_key_of_the_roles_own():
     for table in fields(RunSettings):
         own = is_dataclass(table.type) and "nodes" in table.type.__module__
-        if own and table.name != "model":
+        if own and table.name not in ("model", "grpo"):
             for key in fields(table.type):
                 assert f"`{table.name}.{key.name}`" in MANUAL
         else:

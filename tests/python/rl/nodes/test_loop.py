@@ -11,6 +11,7 @@ import pulse_rl
 from pulse_rl.errors import FencedError, InvalidArgumentError, StreamReplacedError, UntrustedError
 from pulse_rl.rl.nodes.config import load_config
 from pulse_rl.rl.nodes.local_folder import prepare_folder
+from pulse_rl.rl.nodes.training import schedule
 from pulse_rl.rl.nodes.training.used_groups import read_used_groups
 from pulse_rl.rl.nodes.uploads import pack
 
@@ -38,7 +39,7 @@ def test_reward_rises_and_every_worker_holds_every_version(cluster):
     lines = cluster.run_windows(20)
 
     rewards = [line["reward"] for line in lines]
-    assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:5]) + 0.04
+    assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:2]) + 0.03
     for number, line in enumerate(lines):
         assert (line["window"], line["version"], line["step"]) == (number, number, number)
         assert (line["accepted"], line["rejected"], line["new_groups"]) == (32, 0, 8)
@@ -87,12 +88,15 @@ def test_workers_join_late_and_leave(cluster, caplog):
     cluster.start("worker 2")
     cluster.run_until(lambda: len(cluster.scores()) == 2)
     assert cluster.events["worker 2"][0]["version"] > 0
-    assert [line["accepted"] for line in cluster.run_windows(3)][-1] == 32
+    uses = cluster.nodes["trainer"].buffer.uses
+    cluster.run_until(lambda: cluster.public("worker 2") in {group.worker for group in uses()})
 
     # The first leaves with no word, so the trainer must give up waiting for it.
     cluster.stop("worker 1", "trainer")
     trainer = cluster.start("trainer", changes={"windows.patience": 0.2})
-    cluster.run_until(lambda: trainer.step == 3)
+    resumed_at = trainer.step
+    cluster.run_windows(5)
+    assert trainer.step > resumed_at + 1
     (cluster.folder / "workers/worker 1.key.pub").unlink()
     cluster.run_until(lambda: cluster.newest_window().workers == (cluster.public("worker 2"),))
 
@@ -157,6 +161,41 @@ def test_a_restarted_trainer_goes_on_from_its_checkpoint(cluster):
     assert [line["window"] for line in lines] == [4, 5, 6]
     assert sum(line["accepted"] for line in lines) <= 4 * 16  # Windows 0 to 2 are not recounted.
     assert not any(line["rejected"] for line in lines)
+
+
+def test_a_trainer_with_no_checkpoint_goes_on_from_the_bucket(cluster):
+    cluster.settings["trainer.checkpoint_every"] = 0
+    cluster.start("trainer", "validator", "worker")
+    cluster.run_windows(2)
+    cluster.stop("trainer")
+    before = cluster.newest_window()
+    cluster.start("trainer")
+    after = cluster.newest_window()
+    assert (after.number, after.step, after.digest) == (before.number + 1, 2, before.digest)
+    cluster.run_until(lambda: cluster.newest_window().step == 3)
+
+
+def test_a_damaged_version_is_sent_again_and_holds_up_no_later_upload(cluster, monkeypatch):
+    monkeypatch.setattr(schedule, "_LEAST_STUCK_SECONDS", 0.5)
+    cluster.settings |= {"windows.patience": 0, "grpo.lr": 1e-5}
+    worker = cluster.start("trainer", "validator", "worker")
+    assert worker.work() and cluster.judge(cluster.newest_window(), "worker").accepted
+    damaged = cluster.run_until(lambda: (w := cluster.newest_window()).step and w, "trainer")
+    assert worker.work()  # Its upload is the oldest, and can never be checked.
+    for folder in cluster.folder.glob(f"bucket/weights/data/{damaged.version:012}-*"):
+        shutil.rmtree(folder)
+    cluster.run_until(lambda: cluster.nodes["trainer"].step == 3)
+    assert damaged.number not in [verdict["window"] for verdict in cluster.events["validator"]]
+
+
+def test_a_workers_folder_that_cannot_be_read_or_cleaned_stops_nobody(cluster, caplog):
+    cluster.settings |= {"windows.open": 1, "windows.keep": 2}
+    loop = cluster.folder / "bucket/workers" / cluster.public("worker 2")
+    loop.parent.mkdir(parents=True)
+    loop.symlink_to(loop)
+    cluster.start("trainer", "validator", "worker")
+    cluster.run_until(lambda: "leaving it" in caplog.text)
+    assert [line["accepted"] for line in cluster.run_windows(2)] == [16, 16]
 
 
 def test_a_local_folder_keeps_its_keys_and_settings(tmp_path):

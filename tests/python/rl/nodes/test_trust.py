@@ -12,6 +12,9 @@ from pulse_rl.rl.nodes.settings import ValidatorSettings
 from pulse_rl.rl.nodes.uploads import pack, sha256
 from pulse_rl.rl.nodes.validating.checker import Checker
 from pulse_rl.rl.nodes.validating.downloader import Download
+from pulse_rl.rl.nodes.verdicts import add_up
+from pulse_rl.rl.rollouts import Rollout, ScoredGroup
+from pulse_rl.rl.tasks import Score
 from pulse_rl.rl.tolerances import Tolerances
 
 from .cluster import wait_until
@@ -58,8 +61,21 @@ def test_one_failure_in_many_costs_only_its_group_and_has_all_checked(cluster, a
     )
     assert (verdict.accepted, verdict.rejected, verdict.checked) == (12, 4, (0, 1, 2, 3))
     assert [one.group for one in verdict.groups] == [0, 1, 3]
+    on_probation = add_up({}, [verdict])[verdict.worker]
+    assert (on_probation.score, on_probation.clean_streak) == (8, 0)
     twice = spoiled(once, 0, count=1)
     assert verdict_on(cluster, window, twice, check_all=True, forgive=0.1).accepted == 0
+
+
+def test_a_false_log_probability_outside_the_sample_cannot_take_over_a_step(cluster, answer):
+    _, groups = answer
+    learner, prompt = cluster.nodes["trainer"].learner, (2, 3)
+    rollouts = [Rollout(response.tokens, response.logprobs) for response in groups[0]]
+    scores = (Score(0.0, False), *[Score(1.0, True)] * 3)
+    honest = learner.step([ScoredGroup(prompt, tuple(rollouts), scores)])
+    rollouts[0] = Rollout(rollouts[0].tokens, (-40.0,) * len(rollouts[0].tokens))
+    forged = learner.step([ScoredGroup(prompt, tuple(rollouts), scores)])
+    assert 0 < forged.grad_norm < 10 * honest.grad_norm
 
 
 def test_the_validator_computes_the_rewards(cluster, answer):

@@ -52,3 +52,10 @@ def test_an_idle_trainer_waits_once_for_a_worker_that_has_left():
     assert not due(7, 59, "AB") and due(7, 60, "AB")  # Junk alone hurries nobody.
     assert due(8, 1, "ABC")
     assert not due(9, 1, "ab")  # It came back, so it is waited for again.
+
+
+def test_slow_workers_cost_ever_fewer_full_copies():
+    schedule = Schedule(WindowSettings(patience=100))
+    assert not schedule.is_stuck(replace(WINDOW, workers=()), 1e6)
+    waits = (99, 100, 199, 200, 399)
+    assert [schedule.is_stuck(WINDOW, s) for s in waits] == [False, True, False, True, False]

@@ -6,11 +6,14 @@ from pulse_rl.rl.nodes.layout import Slot
 from pulse_rl.rl.nodes.settings import WindowSettings
 from pulse_rl.rl.nodes.windows import Window
 
+_LEAST_STUCK_SECONDS = 60.0
+
 
 class Schedule:
     def __init__(self, settings: WindowSettings) -> None:
         self._settings = settings
         self._absent: dict[str, int] = {}  # Each with the window in which it was given up on.
+        self._stuck_after = max(settings.patience, settings.min_seconds, _LEAST_STUCK_SECONDS)
 
     def due_after_steps(self, window: Window, seconds: float, step: int) -> bool:
         return step - window.step >= self._settings.steps and seconds >= self._settings.min_seconds
@@ -21,7 +24,7 @@ class Schedule:
         """For a trainer with too few to step: whether this window has given what it will.
 
         `judged` says of each upload whether it was accepted. A window with no verdict stays the
-        newest, however slow the workers or validators are.
+        newest, until it `is_stuck`.
         """
         for slot in judged:
             if slot.window >= self._absent.get(slot.worker, slot.window + 1):
@@ -35,3 +38,13 @@ class Schedule:
         # Junk is quick to make. If it could end windows, they would close on every honest worker.
         any_accepted = any(map(judged.get, window.slots()))
         return not silent or (any_accepted and silent <= self._absent.keys())
+
+    def is_stuck(self, window: Window, seconds: float) -> bool:
+        """For a window with no verdict, whose weights or uploads may be damaged.
+
+        The workers may only be slow, or away, so each yes doubles the wait for the next.
+        """
+        if not window.workers or seconds < self._stuck_after:
+            return False
+        self._stuck_after *= 2
+        return True

@@ -1,6 +1,7 @@
 """The trainer: takes optimizer steps, while its transfers and its disk work beside it."""
 
 import logging
+import shutil
 import threading
 import time
 from concurrent.futures import Future
@@ -109,9 +110,16 @@ class Trainer:
             due = self._schedule.due_after_steps(window, seconds, self.step)
             if not due and not batch:
                 due = self._schedule.due_for_more_rollouts(window, seconds, judged)
-                due = due or self._has_new_workers(window, seconds)
+                due = due or self._has_new_workers(window)
             if due:
                 windows.open_soon(self.step)
+            elif not batch and self._schedule.is_stuck(window, seconds):
+                _logger.warning(
+                    "window %d has had no verdict for %.0f s: are a worker and a validator "
+                    "running? Sending the weights in full, in case they were damaged",
+                    *(window.number, seconds),
+                )
+                windows.open_soon(self.step, anchor=True)
         every = self._settings.trainer.checkpoint_every
         if every and self.step >= self._saved_step + every:
             self._saved_step = self.step
@@ -147,13 +155,27 @@ class Trainer:
                 raise self._config.mistake("model.name", "is not the model that this run trains")
             if (served := newest.rules.weights) != rules.weights:
                 raise self._config.mistake("model.weights", f"must serve {served} in this run")
-            _logger.info("resuming from step %d; the last window had %d", self.step, newest.step)
         if self.step:
             self._checkpoints.load(self.step, self.learner)
             # The file's settings win over those that the optimizer was saved with.
             grpo = self._settings.grpo
             for group in self.learner.optimizer.param_groups:
                 group.update(lr=grpo.lr, betas=grpo.betas, weight_decay=grpo.weight_decay)
+            _logger.info("resuming from step %d", self.step)
+        elif newest is not None and newest.step:
+            _logger.warning(
+                "there is no checkpoint: resuming from step %d in the bucket, with a new optimizer",
+                newest.step,
+            )
+            self._bucket.retry(partial(self._load_published, newest))
+            self.step = self._saved_step = newest.step
+
+    def _load_published(self, window: Window) -> None:
+        folder = self._used_file.parent / "published"
+        trust = self._config.trainer_key_file
+        pulse_rl.pull(self._config.stream, folder, version=window.version, trust=trust)
+        self.learner.policy.load_weights(folder)
+        shutil.rmtree(folder, ignore_errors=True)
 
     def _fill_buffer(self) -> None:
         if self._filler.poll(self._windows.open):
@@ -161,13 +183,7 @@ class Trainer:
 
     def _train(self, batch: dict[Drawn, ScoredGroup]) -> None:
         self._disk_jobs.append(self._on_disk(self._write_used))
-        try:
-            self.learner.step(list(batch.values()))
-        except PulseError as error:
-            self._background.raise_failure()
-            # Log-probabilities that no validator sampled can overflow the gradient.
-            _logger.warning("dropped a batch: %s", error)
-            return
+        self.learner.step(list(batch.values()))
         self.step += 1
         self._stats.add_step(batch)
         new = ("/".join(map(str, drawn.id)) for drawn in batch if drawn.is_new)
@@ -181,8 +197,8 @@ class Trainer:
             while self._disk_jobs:
                 self._disk_jobs.pop().result()
 
-    def _has_new_workers(self, window: Window, seconds: float) -> bool:
-        """For an idle trainer, which also says why it may stay so."""
+    def _has_new_workers(self, window: Window) -> bool:
+        """For an idle trainer, which also says if there are too few."""
         if time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + self._settings.poll
@@ -191,10 +207,6 @@ class Trainer:
             self._bucket.warn(
                 f"{len(workers)} workers cannot fill a batch of sampling.prompts; add to "
                 "keys.workers, or raise windows.groups"
-            )
-        elif seconds > max(windows.patience, windows.min_seconds, 60):
-            self._bucket.warn(
-                f"window {window.number} has no verdict: are a worker and a validator running?"
             )
         return not set(workers) <= set(window.workers)
 

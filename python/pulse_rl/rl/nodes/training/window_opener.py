@@ -15,6 +15,7 @@ import pulse_rl
 from pulse_rl import _core
 from pulse_rl.errors import (
     CorruptError,
+    DeniedError,
     InvalidArgumentError,
     TimedOutError,
     UnavailableError,
@@ -103,14 +104,14 @@ class WindowOpener:
             clean = partial(self._delete_before, number + 1 - self._config.settings.windows.keep)
             self._cleaning = self._start_cleaning(partial(self._bucket.retry, clean))
 
-    def open_soon(self, step: int) -> None:
+    def open_soon(self, step: int, anchor: bool = False) -> None:
         """First publishes the weights, unless those of this step are out already."""
-        is_new = self._version is None or self._version.step != step
+        is_new = anchor or self._version is None or self._version.step != step
         if is_new:
             self.weights_free.clear()
 
         def job() -> None:
-            if not is_new or self._publish(step):
+            if not is_new or self._publish(step, anchor):
                 self.open_now()
 
         self._job = self._start(job)
@@ -155,10 +156,10 @@ class WindowOpener:
             rules=self._rules,
         )
 
-    def _publish(self, step: int) -> bool:
+    def _publish(self, step: int, anchor: bool = False) -> bool:
         try:
             try:
-                receipt = self._publisher.publish(self._policy.stored, step=step)
+                receipt = self._publisher.publish(self._policy.stored, step=step, anchor=anchor)
             finally:
                 self.weights_free.set()
             while not receipt.done():
@@ -186,5 +187,11 @@ class WindowOpener:
             with suppress(CorruptError, UntrustedError):
                 window = self._bucket.read(Window, layout.window(number), [self._key.public_key()])
                 slots = window.slots() if window else []
-                list(in_parallel(self._bucket.remove, map(layout.upload, slots)))
-            self._bucket.remove(layout.window(number))
+                list(in_parallel(self._delete, map(layout.upload, slots)))
+            self._delete(layout.window(number))
+
+    def _delete(self, key: str) -> None:
+        try:
+            self._bucket.remove(key)
+        except (DeniedError, OSError) as error:  # Such as a worker's folder under another user.
+            _logger.warning("%s; leaving it", error)

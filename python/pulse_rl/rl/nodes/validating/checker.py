@@ -14,10 +14,6 @@ from pulse_rl.rl.nodes.windows import Assignment, Window
 from pulse_rl.rl.proof import Claim, Tolerances, check_group, check_text
 from pulse_rl.rl.rollouts import Sampler
 
-# Anything lower would blow up the loss's ratio. Among a million ids, an honest worker draws such a
-# token less than once in 10^11.
-_LOWEST_LOGPROB = -40.0
-
 
 class Checker:
     def __init__(
@@ -119,9 +115,6 @@ def _check_texts(sampler: Sampler, claims: Sequence[Sequence[Claim]]) -> None:
         for claim in members:
             if (rejection := check_text(sampler, claim)) is not None:
                 raise _rejected(rejection.check, group, claim.index, rejection.reason)
-            if (lowest := min(claim.logprobs)) < _LOWEST_LOGPROB:
-                problem = f"the log-probability {lowest:.3g} is too low to have been drawn"
-                raise _rejected("form", group, claim.index, problem)
 
 
 def _rewards(

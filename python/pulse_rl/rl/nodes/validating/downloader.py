@@ -50,17 +50,17 @@ class Downloader:
         self._waiting: list[Download] = []
         self._taken: set[Slot] = set()  # Being asked for, downloaded, or passed over by its worker.
         self._last_upload: dict[str, int] = {}
-        self._resting: dict[str, float] = {}
+        self._resting: dict[Slot, float] = {}  # Each failed, and is left until then.
 
     def poll(self) -> None:
         self._feed.refresh()
         windows, now = self._feed.open, time.monotonic()
         with self._lock:
             self._taken = {slot for slot in self._taken if slot.window in windows}
-            self._resting = {worker: end for worker, end in self._resting.items() if end > now}
+            self._resting = {slot: end for slot, end in self._resting.items() if end > now}
             for window in windows.values():
                 for slot in window.slots():
-                    if slot in self._taken or slot.worker in self._resting:
+                    if slot in self._taken or slot in self._resting:
                         continue
                     if self._is_judged(slot):
                         self._note_upload(slot)
@@ -78,28 +78,26 @@ class Downloader:
         self._room.release()
         return download
 
-    def put_back(self, slot: Slot) -> None:
-        """A later poll downloads it again."""
+    def retry_later(self, slot: Slot) -> None:
+        """Not at once, or an upload that keeps failing would keep all newer ones waiting."""
         with self._lock:
             self._taken.discard(slot)
+            self._resting[slot] = time.monotonic() + self._rest
 
     def _look(self, window: Window, slot: Slot) -> None:
         # Workers upload in order, so a slot that is empty after a later one was filled stays so.
         passed_over = self._last_upload.get(slot.worker, -1) > slot.window
         try:
-            size = None if slot.worker in self._resting else self._bucket.size(layout.upload(slot))
-            if size is not None and self._download(window, slot, size):
-                return
-            if passed_over and slot.worker not in self._resting:
-                return
+            size = self._bucket.size(layout.upload(slot))
+            if (size is None or not self._download(window, slot, size)) and not passed_over:
+                with self._lock:
+                    self._taken.discard(slot)
         except CancelledError:
             raise
         except (PulseError, OSError) as error:
             # It may be the store's fault, so there is no verdict; the other workers go on.
             self._bucket.warn(f"{error}; trying again")
-            with self._lock:
-                self._resting[slot.worker] = time.monotonic() + self._rest
-        self.put_back(slot)
+            self.retry_later(slot)
 
     def _download(self, window: Window, slot: Slot, size: int) -> bool:
         while not self._room.acquire(timeout=0.1):

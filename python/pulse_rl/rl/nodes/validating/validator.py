@@ -54,7 +54,7 @@ class Validator:
         except TRANSIENT as error:
             self._bucket.warn(f"{error}; trying again")
             if download is not None:
-                self._downloader.put_back(download.slot)
+                self._downloader.retry_later(download.slot)
             return False
         return download is not None
 
