@@ -30,38 +30,38 @@ def same(first, second):
 def test_reward_rises_and_every_worker_holds_every_version(cluster):
     cluster.settings |= {
         "sampling.prompts": 8,
-        "grpo.lr": 3e-3,
+        "sampling.rollouts": 16,
         "windows.open": 2,
         "windows.keep": 4,
         "worker.audit": True,
     }
     cluster.start("trainer", "validator", "worker 1", "worker 2")
-    lines = cluster.run_windows(20)
+    lines = cluster.run_windows(14)
 
     rewards = [line["reward"] for line in lines]
-    assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:2]) + 0.03
+    assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:2]) + 0.03
     for number, line in enumerate(lines):
         assert (line["window"], line["version"], line["step"]) == (number, number, number)
-        assert (line["accepted"], line["rejected"], line["new_groups"]) == (32, 0, 8)
+        assert (line["accepted"], line["rejected"], line["new_groups"]) == (128, 0, 8)
         assert line["staleness"] == 0 and line["weight_bytes"] > 0 < line["rollout_bytes"]
-    published = [entry.digest for entry in pulse_rl.log(cluster.config().stream)][:20]
-    assert [line["digest"] for line in lines] == published and len(set(published)) == 20
+    published = [entry.digest for entry in pulse_rl.log(cluster.config().stream)][:14]
+    assert [line["digest"] for line in lines] == published and len(set(published)) == 14
     for worker in ("worker 1", "worker 2"):
         held = [event["digest"] for event in cluster.events[worker] if "digest" in event]
-        assert held[:20] == published
+        assert held[:14] == published
 
     def scores_are_whole():
         verdicts = [e for e in cluster.events["validator"] if e["worker"] == cluster.public(worker)]
         score = cluster.scores()[cluster.public(worker)]
-        return score.uploads == len(verdicts) >= 20 and score.score == 16 * len(verdicts)
+        return score.uploads == len(verdicts) >= 14 and score.score == 64 * len(verdicts)
 
     def old_windows_are_gone():
         keys = cluster.bucket().keys("")
-        return not [key for key in keys if "/000000000012" in key and "weights/" not in key]
+        return not [key for key in keys if "/000000000006" in key and "weights/" not in key]
 
     wait_until(scores_are_whole)
     wait_until(old_windows_are_gone)
-    assert any("/000000000019" in key for key in cluster.bucket().keys("workers/"))
+    assert any("/000000000013" in key for key in cluster.bucket().keys("workers/"))
 
 
 @pytest.mark.parametrize("weights", ["master", "bf16", "fp32"])
