@@ -151,34 +151,35 @@ def long_rollouts(trial: Trial) -> Figure:
     return target("long", trial)
 
 
-def overhead(name: str, lab: Lab, rounds: int = 2) -> Figure:
+def overhead(name: str, lab: Lab, rounds: int = 3) -> Figure:
     """CPU time. The model's calls are the same on both sides, so their noise is left out."""
     sampler = lab.sampler(Setup(lab.model))
     problems = lab.problems[: sampler.settings.sampling_batch // lab.group_size]
     seeds = [lab.seed(group) for group in range(len(problems))]
 
-    def run(prove: bool) -> tuple[float, float]:
+    def run(keep_hidden: bool) -> tuple[float, float, float]:
+        """The times of sampling, of its part outside the model, and of making the proofs."""
         marks: list[float] = []
 
         def mark(*_: object) -> None:
             marks.append(time.process_time())
 
-        with (
-            sampler.model.register_forward_pre_hook(mark),
-            sampler.model.register_forward_hook(mark),
-        ):
+        model = sampler.model
+        with model.register_forward_pre_hook(mark), model.register_forward_hook(mark):
             mark()
-            for group in sampler.sample(problems, seeds, keep_hidden=prove):
-                for rollout in group.rollouts:
-                    if rollout.hidden is not None:
-                        make_proof(rollout.hidden, rollout.tokens, seeds[0])
+            groups = sampler.sample(problems, seeds, keep_hidden)
             mark()
-        return marks[-1] - marks[0], float(np.diff(marks)[::2].sum())
+        for rollout in (rollout for group in groups for rollout in group.rollouts):
+            if rollout.hidden is not None:
+                make_proof(rollout.hidden, rollout.tokens, seeds[0])
+        proving = time.process_time() - marks[-1]
+        return marks[-1] - marks[0], float(np.diff(marks)[::2].sum()), proving
 
     times = np.array([[run(False), run(True)] for _ in range(rounds)]).min(0)
-    (whole, outside), (_, outside_with_proofs) = times
-    added = outside_with_proofs - outside
-    detail = f"{added * 1e3:.1f} ms / {whole * 1e3:.0f} ms"
+    (whole, outside, _), (_, outside_keeping, proving) = times
+    keeping = max(outside_keeping - outside, 0)
+    added = keeping + proving
+    detail = f"({keeping * 1e3:.1f} ms keeping + {proving * 1e3:.1f} ms) / {whole * 1e3:.0f} ms"
     return Figure(f"{name}: proofs add to generation", 100 * added / whole, "%", 5, detail)
 
 
