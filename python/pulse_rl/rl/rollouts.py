@@ -1,5 +1,6 @@
 """Samples a policy's responses to a task's problems, and scores them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,6 +17,7 @@ from pulse_rl.rl.tasks import Problem, Score, Task
 
 # Some chat templates would write today's, and a prompt must be the same on every day and machine.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
+_ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,11 @@ class Sampler:
         text = problem.prompt
         chat = self.task.chat and self._tokenizer.chat_template is not None
         if chat:
-            template = self._tokenizer.get_chat_template()
             text = self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": text}],
                 add_generation_prompt=True,
                 tokenize=False,
-                chat_template=template.replace("strftime_now(", "fixed_date.strftime("),
-                fixed_date=_TEMPLATE_DATE,
+                chat_template=_with_fixed_date(self._tokenizer.get_chat_template()),
             )
         tokens = self._tokenizer.encode(text, add_special_tokens=not chat)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -176,3 +176,7 @@ class Sampler:
         else:
             tokens = pick(logprobs.exp(), rows, seeds, position)
         return list(zip(tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True))
+
+
+def _with_fixed_date(template: str) -> str:
+    return _ASKS_FOR_DATE.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
