@@ -145,7 +145,7 @@ def slow_store(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figur
         yield Figure("trainer's wait for a store of one second a request", share, "%", 2, detail)
         for cause in ("rollouts", "publishing"):
             yield Figure(f"  for {cause}", 1e3 * waits[cause], "ms")
-        detail = "with a checkpoint every 20 steps"
+        detail = f"about {steps // 20} checkpoints, one every 20 steps"
         yield Figure(
             "  its wait for its own disk", 100 * waits["disk"] / seconds, "%", None, detail
         )
