@@ -53,9 +53,15 @@ def print_sparsity(study: Study) -> None:
 
 def print_weights(study: Study) -> None:
     found = study.main.first_weights()
-    shares = found["adam"]["share_above_critical"], found["frozen"]["BF16"]
+    shares = (
+        found["adam"]["share_above_critical"],
+        found["frozen"]["BF16"],
+        found["typical"]["sparsity"],
+    )
     row = [f"{found['size']['median']:.3f}", *(f"{share:.2%}" for share in shares)]
-    table("The first weights", ["median size", "above 256 lr", "frozen in BF16"], [row])
+    table(
+        "The first weights", ["median size", "above 256 lr", "frozen in BF16", "predicted"], [row]
+    )
 
 
 def print_patches(study: Study) -> None:
@@ -73,19 +79,20 @@ def print_patches(study: Study) -> None:
 
 
 def print_rewards(study: Study) -> bool:
-    """Returns whether each run's reward rose by more than twice its standard error."""
-    rows, rose = [], True
-    for label, run in study.learners.items():
+    """Returns whether reward rose by over twice its standard error, with the default weights."""
+    rows, rose = [], {}
+    for label, run in study.runs.items():
         rewards, passes = list(run.series("reward").values()), run.series("pass_at_1")
         span = len(rewards) // 8
         first, last = rewards[:span], rewards[-span:]
         error = ((stdev(first) ** 2 + stdev(last) ** 2) / span) ** 0.5
         rise = fmean(last) - fmean(first)
-        rose &= rise > 2 * error
+        rose[run] = rise > 2 * error
         means = f"{fmean(first):.3f} to {fmean(last):.3f}", f"{rise:+.3f} ± {error:.3f}"
-        rows.append([label, len(rewards), *means, f"{passes[0]:.3f} to {passes[len(rewards)]:.3f}"])
+        passed = f"{passes[0]:.3f} to {passes[len(rewards)]:.3f}" if passes else ""
+        rows.append([label, len(rewards), *means, passed])
     table("Reward", ["run", "steps", "first and last eighth", "rise", "pass@1"], rows)
-    return rose
+    return rose[study.master]
 
 
 def main() -> int:

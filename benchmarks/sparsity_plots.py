@@ -16,9 +16,8 @@ SMOOTHING = 16
 def draw_plots(study: Study, path: Path) -> None:
     figure = Figure(figsize=(12, 6.6), layout="constrained")
     steps, distance, rate, reuse, gradient, reward = figure.subplots(2, 3).flat
-    runs = study.learners | {"BF16, lr 3e-5": study.scaled}
 
-    for label, run in runs.items():
+    for label, run in study.runs.items():
         _percent(steps, run.series("weight_sparsity"), label=label)
         by_k = {k: study.mean(label, k, "sparsity") for k in DISTANCES}
         _percent(distance, by_k, label=label, marker="o")

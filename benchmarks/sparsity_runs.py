@@ -101,15 +101,15 @@ class Study:
         self._rates = [run(32, lr=lr) for lr in (5e-7, 1e-6, 2e-6, 5e-6)]
         self._reused = [run(64, reuse=reuse) for reuse in (8, 32)]
         self._fp32 = run(32, weights="fp32")
-        self.learners = {"BF16, lr 3e-6": self.main, "master, lr 3e-6": self.master}
-        starts = {
-            "BF16, lr 3e-6": (self.main, (32, 200, 368)),
-            "master, lr 3e-6": (self.master, (32, 96)),
-            "BF16, lr 3e-5": (self.scaled, (32,)),
+        self.runs = {
+            "BF16, lr 3e-6": self.main,
+            "master, lr 3e-6": self.master,
+            "BF16, lr 3e-5": self.scaled,
         }
+        starts = {self.main: (32, 200, 368), self.master: (32, 96), self.scaled: (32,)}
         self.pairs = {
-            label: [run.compare(start, DISTANCES) for start in steps]
-            for label, (run, steps) in starts.items()
+            label: [run.compare(start, DISTANCES) for start in starts[run]]
+            for label, run in self.runs.items()
         }
 
     def mean(self, label: str, distance: int, *keys: str | int) -> float:
