@@ -10,6 +10,7 @@ thread the times are CPU times. It needs 18 bytes a weight, or 24 in dense mode.
 
 import argparse
 import ctypes
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -138,6 +139,7 @@ def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Fig
     parameters = Parameters(model, optimizer, threads)
     rounds = Rounds(RecordedPeer(message), lambda: (settings, parameters), threads)
     rounds.start()
+    rounds.release_weights()
     state = rounds.state_dict()
     held = [
         (state["theta"][name], state["momentum"][name], state["error"][name], w.detach())
@@ -145,7 +147,7 @@ def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Fig
     ]
 
     def timed(one_round: Callable[[], object]) -> float:
-        rounds.done = 0
+        rounds.done, rounds.local_steps = 0, settings.sync_every
         saved = (start.theta, start.momentum, start.errors[0], start.weights[0])
         for four in held:
             for tensor, values in zip(four, saved, strict=True):
@@ -180,9 +182,10 @@ def main() -> int:
     parser.add_argument("--weights", type=float, default=250e6)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--modes", nargs="+", default=["tuned", "paper"])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    logging.disable(logging.WARNING)  # The recorded peer does not vote, and so seems identical.
     tensors = max(1, round(args.weights / (SAMPLE * COPIES)))
     return report(
         figure

@@ -55,11 +55,13 @@ TEST(LocoRefusal, EveryDamagedByteAndEveryCut) {
 TEST(LocoRefusal, DamageUnderAGoodChecksumIsRefusedOrFinite) {
   for (const LocoOptions& options : kMethods) {
     const Bytes whole = seed_trainer(options, 1).encode(1);
+    Trainer trainer = seed_trainer(options, 0);
+    const Snapshot start(trainer);
     size_t refused = 0;
     for (size_t at = 0; at + sizeof(uint64_t) < whole.size(); ++at) {
       Bytes damaged = whole;
       damaged[at] ^= 0xFF;
-      Trainer trainer = seed_trainer(options, 0);
+      start.restore(trainer);
       try {
         trainer.receive(1, {trainer.encode(1), resealed(damaged)});
       } catch (const Error&) {

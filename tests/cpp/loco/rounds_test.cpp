@@ -99,10 +99,11 @@ TEST_P(LocoTarget, RoundsMatchPlainCode) {
 
 // Moves over 100 octaves need long runs; then nothing moves; then everything is sent.
 TEST_P(LocoTarget, ExtremeMovesMatchPlainCode) {
+  const std::vector<TensorInfo> tensors{{"f", Dtype::kF32, {700}}, {"b", Dtype::kBF16, {70}}};
   const std::array methods{kPaper, kFloored, LocoOptions{.gain = INFINITY, .value_bits = 23},
                            LocoOptions{.gain = INFINITY, .value_bits = 4, .floor = 0.01F}};
   for (const LocoOptions& options : methods) {
-    expect_plain_rounds(team_of(awkward_model(), options, 2), options, 3,
+    expect_plain_rounds(team_of(tensors, options, 2), options, 3,
                         [](Trainer& trainer, uint64_t round) {
                           if (round == 1) trainer.train(40, 100);
                           if (round == 3) trainer.train(45, 1);

@@ -13,10 +13,10 @@ namespace pulse::loco::testing {
 using Floats = std::vector<float>;
 using Messages = std::vector<Bytes>;  // One window's, by rank.
 
-constexpr LocoOptions kPaper{};
-constexpr LocoOptions kDense{.dense = true};
-constexpr LocoOptions kFloored{.gain = 32, .value_bits = 1, .floor = 3};
-constexpr LocoOptions kRounded{.gain = 7, .value_bits = 3};
+constexpr LocoOptions kPaper{.threads = 1};
+constexpr LocoOptions kDense{.dense = true, .threads = 1};
+constexpr LocoOptions kFloored{.gain = 32, .value_bits = 1, .floor = 3, .threads = 1};
+constexpr LocoOptions kRounded{.gain = 7, .value_bits = 3, .threads = 1};
 constexpr std::array kMethods{kPaper, kDense, kFloored, kRounded};
 
 inline float nearest_bf16(float value) {
@@ -95,6 +95,28 @@ struct Trainer {
   LocoReplica replica;
   std::mt19937 random;
   std::vector<Bytes> weights;
+};
+
+// Going back to one costs far less than a new trainer, with its buffers.
+class Snapshot {
+ public:
+  explicit Snapshot(Trainer& trainer) : weights_(trainer.weights) {
+    for (size_t tensor = 0; tensor < weights_.size(); ++tensor) {
+      const LocoState state = trainer.replica.state(tensor);
+      for (const std::span<float> array : {state.theta, state.momentum, state.error}) {
+        arrays_.emplace_back(array, Floats(array.begin(), array.end()));
+      }
+    }
+  }
+
+  void restore(Trainer& trainer) const {
+    trainer.weights = weights_;
+    for (const auto& [array, saved] : arrays_) std::copy(saved.begin(), saved.end(), array.begin());
+  }
+
+ private:
+  std::vector<Bytes> weights_;
+  std::vector<std::pair<std::span<float>, Floats>> arrays_;
 };
 
 // The fuzzer's seeds are the messages that rank 1 of these sends in round 1.
