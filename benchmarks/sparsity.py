@@ -2,7 +2,7 @@
 
     python benchmarks/sparsity.py WORK [--plots FOLDER]
 
-WORK keeps the runs, about 2.5 GB, so that a second call goes on from the last one finished.
+WORK keeps the runs, about 2 GB, so that a second call goes on from the last one finished.
 """
 
 import argparse

@@ -96,7 +96,7 @@ class Study:
 
         self.main = run(400, eval_every=50)
         self.master = run(128, weights="master", eval_every=32)
-        # SmolLM2's weights are ten times the size of those in the paper's models.
+        # SmolLM2's weights are nine times the size of those in the paper's models.
         self.scaled = run(64, lr=3e-5)
         self._rates = [run(32, lr=lr) for lr in (5e-7, 1e-6, 2e-6, 5e-6)]
         self._reused = [run(64, reuse=reuse) for reuse in (8, 32)]
