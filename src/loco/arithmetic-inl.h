@@ -21,50 +21,39 @@ HWY_INLINE Floats round_to_bf16(Floats values) {
   return floats_of(hn::And(plus(bits, hn::Add(odd, ints(0x7FFF))), ints(0xFFFF0000)));
 }
 
-// Of kCoders weights. Each has a sum of its own, so the width of a vector changes nothing.
 template <bool kBf16>
-HWY_INLINE void measure_row(const float* theta, const uint8_t* weights, float* move,
-                            float* HWY_RESTRICT squares) {
-  const FloatTag d;
-  for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
-    fetch_next_tile(weights + (kBf16 ? 2 : 4) * i, kBf16 ? 2 : 4);
-    const Floats start = hn::LoadU(d, theta + i);
-    const Floats moved = kBf16 ? hn::Sub(round_to_bf16(start),
-                                         floats_of(hn::ShiftLeft<16>(load_words(weights + 2 * i))))
-                               : hn::Sub(start, load_floats(weights + 4 * i));
-    hn::StoreU(moved, d, move + i);
-    hn::StoreU(hn::Add(hn::LoadU(d, squares + i), hn::Mul(moved, moved)), d, squares + i);
-  }
+HWY_INLINE Floats move_at(const TileInput& tile, size_t i, Floats start) {
+  if (!kBf16) return hn::Sub(start, load_floats(tile.weights + 4 * i));
+  return hn::Sub(round_to_bf16(start),
+                 floats_of(hn::ShiftLeft<16>(load_words(tile.weights + 2 * i))));
 }
 
+// Each of kCoders lanes has a sum of its own, so the width of a vector changes nothing.
 template <bool kBf16>
-HWY_INLINE float measure_as(const float* theta, const uint8_t* weights, size_t count, float* move) {
-  constexpr size_t kBytes = kBf16 ? 2 : 4;
+HWY_INLINE float measure_as(const TileInput tile) {
+  const FloatTag d;
   std::array<float, kCoders> squares{};
-  size_t i = 0;
-  for (; i + kCoders <= count; i += kCoders) {
-    measure_row<kBf16>(theta + i, weights + i * kBytes, move + i, squares.data());
-  }
-  if (i < count) {
-    std::array<uint8_t, kCoders * kBytes> last{};
-    std::memcpy(last.data(), weights + i * kBytes, (count - i) * kBytes);
-    measure_row<kBf16>(theta + i, last.data(), move + i, squares.data());
+  for (size_t row = 0; row < tile.count; row += kCoders) {
+    for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
+      const Floats moved = move_at<kBf16>(tile, row + i, hn::LoadU(d, tile.theta + row + i));
+      hn::StoreU(hn::Add(hn::LoadU(d, &squares[i]), hn::Mul(moved, moved)), d, &squares[i]);
+    }
   }
   float sum = 0;
   for (const float square : squares) sum += square;
   return sum;
 }
 
-inline float measure(const float* theta, Dtype dtype, const uint8_t* weights, size_t count,
-                     float* move) {
-  return dtype == Dtype::kBF16 ? measure_as<true>(theta, weights, count, move)
-                               : measure_as<false>(theta, weights, count, move);
+inline float measure(const TileInput& tile) {
+  return tile.is_bf16 ? measure_as<true>(tile) : measure_as<false>(tile);
 }
 
+// Calls `sink.take(index, s, sent)` for each vector, and returns the bits of the largest |s|.
+//
 // Magnitudes round on their bit patterns, to a grid that starts at the floor. A sent value is then
 // within a factor of two of s, which makes their difference exact.
-inline uint32_t split(const Gate& gate, const float* theta, const float* move, const float* error,
-                      size_t count, float* sent, float* kept) {
+template <bool kBf16, typename Sink>
+HWY_INLINE uint32_t split_as(const Gate& gate, const TileInput tile, Sink& sink) {
   const FloatTag d;
   const uint32_t spacing = 1U << dropped_bits(gate.value_bits);
   const Floats gain = hn::Set(d, gate.gain);
@@ -73,22 +62,44 @@ inline uint32_t split(const Gate& gate, const float* theta, const float* move, c
   const Ints half_spacing = ints(spacing / 2);
   const Ints grid = ints(~(spacing - 1));
   Ints largest = ints(0);
-  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
-    fetch_next_tile(error + i);
-    const Floats start = hn::LoadU(d, theta + i);
-    const Floats s = hn::Add(hn::LoadU(d, move + i), hn::LoadU(d, error + i));
+  for (size_t i = 0; i < tile.count; i += hn::Lanes(d)) {
+    fetch_next_tile(tile.error + i);
+    fetch_next_tile(tile.weights + (kBf16 ? 2 : 4) * i, kBf16 ? 2 : 4);
+    const Floats start = hn::LoadU(d, tile.theta + i);
+    const Floats s = hn::Add(move_at<kBf16>(tile, i, start), hn::LoadU(d, tile.error + i));
     const Ints magnitude = magnitude_of(bits_of(s));
     largest = hn::Max(largest, magnitude);
     const auto unseen =
         hn::Eq(round_to_bf16(start), round_to_bf16(hn::Sub(start, hn::Mul(gain, s))));
     const auto held = hn::Or(hn::RebindMask(IntTag(), unseen), hn::Lt(magnitude, half_floor));
     const Ints above = hn::And(plus(hn::Sub(hn::Max(magnitude, floor), floor), half_spacing), grid);
-    const Floats value =
-        floats_of(hn::IfThenZeroElse(held, hn::Or(plus(above, floor), sign_of(bits_of(s)))));
-    hn::StoreU(value, d, sent + i);
-    hn::StoreU(hn::Sub(s, value), d, kept + i);
+    sink.take(i, s,
+              floats_of(hn::IfThenZeroElse(held, hn::Or(plus(above, floor), sign_of(bits_of(s))))));
   }
   return largest_lane(largest);
+}
+
+template <typename Sink>
+HWY_INLINE uint32_t split(const Gate& gate, const TileInput& tile, Sink& sink) {
+  return tile.is_bf16 ? split_as<true>(gate, tile, sink) : split_as<false>(gate, tile, sink);
+}
+
+struct Merger {
+  float* kept;
+  float* total;
+
+  HWY_INLINE void take(size_t i, Floats s, Floats sent) const {
+    const FloatTag d;
+    hn::StoreU(hn::Sub(s, sent), d, kept + i);
+    hn::StoreU(hn::Add(hn::LoadU(d, total + i), sent), d, total + i);
+  }
+};
+
+inline uint32_t add_own(const Gate& gate, const TileInput& tile, float* kept, float* total) {
+  Merger merger{};
+  merger.kept = kept;
+  merger.total = total;
+  return split(gate, tile, merger);
 }
 
 inline void add(const uint8_t* values, size_t count, float* total) {
@@ -106,8 +117,22 @@ inline uint32_t largest(const uint8_t* values, size_t count) {
   return largest_lane(most);
 }
 
-inline void step(const OuterStep& outer, size_t count, float* total, float* momentum,
-                 float* theta) {
+template <bool kBf16>
+HWY_INLINE void store_weights(Floats theta, uint8_t* to) {
+  const size_t lanes = hn::Lanes(FloatTag());
+  std::array<std::conditional_t<kBf16, uint16_t, float>, kMostLanes> cast;
+  if constexpr (kBf16) {
+    store_narrow(hn::And(hn::ShiftRight<16>(bits_of(round_to_bf16(theta))), ints(0xFFFF)),
+                 cast.data());
+  } else {
+    hn::StoreU(theta, FloatTag(), cast.data());
+  }
+  std::memcpy(to, cast.data(), lanes * sizeof(cast[0]));
+}
+
+template <bool kBf16>
+HWY_INLINE void step_as(const OuterStep& outer, size_t count, float* total, float* momentum,
+                        float* theta, uint8_t* weights) {
   const FloatTag d;
   const Floats replicas = hn::Set(d, outer.replicas);
   const Floats lr = hn::Set(d, outer.lr);
@@ -117,24 +142,21 @@ inline void step(const OuterStep& outer, size_t count, float* total, float* mome
     const Floats mean = hn::Div(hn::LoadU(d, total + i), replicas);
     const Floats velocity = hn::Add(hn::Mul(decay, hn::LoadU(d, momentum + i)), mean);
     const Floats ahead = hn::Add(mean, hn::Mul(decay, velocity));
-    hn::StoreU(hn::Sub(hn::LoadU(d, theta + i), hn::Mul(lr, ahead)), d, theta + i);
+    const Floats stepped = hn::Sub(hn::LoadU(d, theta + i), hn::Mul(lr, ahead));
+    hn::StoreU(stepped, d, theta + i);
     hn::StoreU(velocity, d, momentum + i);
     hn::StoreU(hn::Zero(d), d, total + i);
+    store_weights<kBf16>(stepped, weights + (kBf16 ? 2 : 4) * i);
   }
 }
 
-inline void cast(const float* theta, Dtype dtype, size_t count, uint8_t* weights) {
-  if (dtype != Dtype::kBF16) {
-    std::memcpy(weights, theta, count * sizeof(float));
-    return;
+inline void step(const OuterStep& outer, size_t count, float* total, float* momentum, float* theta,
+                 bool is_bf16, uint8_t* weights) {
+  if (is_bf16) {
+    step_as<true>(outer, count, total, momentum, theta, weights);
+  } else {
+    step_as<false>(outer, count, total, momentum, theta, weights);
   }
-  const FloatTag d;
-  std::array<uint16_t, kTileWeights> halves;
-  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
-    const Ints bits = bits_of(round_to_bf16(hn::LoadU(d, theta + i)));
-    store_narrow(hn::And(hn::ShiftRight<16>(bits), ints(0xFFFF)), &halves[i]);
-  }
-  std::memcpy(weights, halves.data(), count * sizeof(uint16_t));
 }
 
 }  // namespace pulse::loco::HWY_NAMESPACE

@@ -15,6 +15,8 @@ ByteView bytes_between(const void* begin, const void* end) {
 }  // namespace
 
 struct BlockWriter::Buffers {
+  std::array<float, kTileWeights> sent;
+  std::array<float, kTileWeights> kept;
   Selection selection;
   std::array<uint16_t, (kBlockWeights + kCoders) * WriteCursor::kMostWordsAWeight> words;
 };
@@ -32,15 +34,18 @@ void BlockWriter::start() {
   out_ = {};
 }
 
-void BlockWriter::add(const Tile& tile, const float* theta, const float* sent, uint32_t floor) {
+uint32_t BlockWriter::add(const Tile& tile, const Gate& gate, const TileInput& input) {
   if (options_.dense) {
-    out_.raw(bytes_between(sent, sent + tile.padded()));
+    float* sent = buffers_->sent.data();
+    std::fill_n(sent, input.count, 0.0F);
+    const uint32_t largest = simd_->add_own(gate, input, buffers_->kept.data(), sent);
+    out_.raw(bytes_between(sent, sent + input.count));
     dense_entries_ += tile.weights;
-    return;
+    return largest;
   }
-  if (options_.floor != 0) out_.fixed(static_cast<uint16_t>(floor >> 16));
+  if (options_.floor != 0) out_.fixed(static_cast<uint16_t>(gate.floor >> 16));
   tile_starts_.push_back(buffers_->selection.end);
-  simd_->select(theta, sent, tile.padded(), floor, buffers_->selection);
+  return simd_->select(gate, input, buffers_->selection);
 }
 
 LocoMessage BlockWriter::finish() {
@@ -100,10 +105,15 @@ void BlockReader::read(const Tile& tile, const float* theta, float* total) {
       largest_ = std::max<uint64_t>(largest_, simd_->largest(values.data(), tile.padded()));
     }
   } else if (!is_empty_) {
-    const uint32_t floor = options_.floor == 0 ? 0 : uint32_t{per_tile_.fixed<uint16_t>()} << 16;
+    const uint32_t floor = next_floor();
     largest_ =
         std::max(largest_, simd_->read_tile(code_, cursor_, theta, tile.padded(), floor, total));
   }
+}
+
+uint32_t BlockReader::next_floor() {
+  if (options_.floor == 0) return 0;
+  return is_empty_ ? kOutOfReach : uint32_t{per_tile_.fixed<uint16_t>()} << 16;
 }
 
 void BlockReader::finish() const {

@@ -12,8 +12,8 @@ class BlockWriter {
   ~BlockWriter();
 
   void start();
-  // `sent` is zero where nothing is sent.
-  void add(const Tile& tile, const float* theta, const float* sent, uint32_t floor);
+  // Takes what passes the gate, and returns the bits of the largest |s|.
+  uint32_t add(const Tile& tile, const Gate& gate, const TileInput& input);
   LocoMessage finish();
 
  private:
@@ -37,6 +37,8 @@ class BlockReader {
   void start(const Block& block, ByteView bytes);
   // Adds the next tile's values to `total`, or with null only checks them.
   void read(const Tile& tile, const float* theta, float* total);
+  // In place of `read`: the floor under which the next tile's writer sent what it did.
+  uint32_t next_floor();
   // Bad bytes may show only here.
   void finish() const;
 

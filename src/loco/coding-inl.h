@@ -38,23 +38,37 @@ HWY_INLINE Ints further_chance(const BlockCode& code, uint32_t level, Ints class
   return hn::IfThenZeroElse(hn::Lt(places, ints(level)), chance);
 }
 
-inline void select(const float* theta, const float* sent, size_t count, uint32_t floor,
-                   Selection& out) {
-  const IntTag d;
-  uint8_t* marks = &out.marks[out.end.weights];
-  auto* values = reinterpret_cast<int32_t*>(out.values.data());
-  size_t entries = out.end.entries;
-  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+struct Selector {
+  const float* theta;
+  uint32_t floor;
+  uint8_t* marks;
+  uint8_t* classes;
+  int32_t* values;
+  size_t entries;
+
+  HWY_INLINE void take(size_t i, Floats /*s*/, Floats sent) {
+    const IntTag d;
     fetch_next_tile(theta + i);
-    const Ints value = bits_of(hn::LoadU(FloatTag(), sent + i));
+    const Ints value = bits_of(sent);
     const Mask is_sent = hn::Gt(magnitude_of(value), ints(0));
-    const Ints classes = class_of(theta + i);
-    store_narrow(hn::Or(classes, hn::IfThenElseZero(is_sent, ints(Selection::kSent))), marks + i);
+    const Ints own = class_of(theta + i);
+    store_narrow(hn::Or(own, hn::IfThenElseZero(is_sent, ints(Selection::kSent))), marks + i);
     hn::StoreU(pack(plus(value, ints(0 - floor)), is_sent), d, values + entries);
-    store_narrow(pack(classes, is_sent), &out.classes[entries]);
+    store_narrow(pack(own, is_sent), classes + entries);
     entries += hn::CountTrue(d, is_sent);
   }
-  out.end = {out.end.weights + count, entries};
+};
+
+inline uint32_t select(const Gate& gate, const TileInput& tile, Selection& out) {
+  Selector selector{.theta = tile.theta,
+                    .floor = gate.floor,
+                    .marks = &out.marks[out.end.weights],
+                    .classes = out.classes.data(),
+                    .values = reinterpret_cast<int32_t*>(out.values.data()),
+                    .entries = out.end.entries};
+  const uint32_t largest = split(gate, tile, selector);
+  out.end = {out.end.weights + tile.count, selector.entries};
+  return largest;
 }
 
 // The first kCoders of `count` entries, backwards: signs and mantissas, and before them octaves.

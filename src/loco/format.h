@@ -32,6 +32,8 @@ constexpr uint32_t power_of_two_bits(int power) { return uint32_t(127 + power) <
 // With s under 2^50, and so sent values under 2^52, no sum or outer step can overflow.
 constexpr uint32_t kMoveLimit = power_of_two_bits(50);
 constexpr uint32_t kValueLimit = power_of_two_bits(52);
+// A floor that nothing passes.
+constexpr uint32_t kOutOfReach = power_of_two_bits(60);
 
 // A value's octave is coded by its place in the order 0, -1, 1, -2... from its class's usual one,
 // as a run of yeses. The first few have chances of their own.

@@ -17,12 +17,11 @@ namespace pulse::loco::HWY_NAMESPACE {
 Kernels list_kernels() {
   return {
       .measure = measure,
-      .split = split,
+      .select = select,
+      .add_own = add_own,
       .add = add,
       .largest = largest,
       .step = step,
-      .cast = cast,
-      .select = select,
       .write_tile = write_tile,
       .read_tile = read_tile,
   };

@@ -14,6 +14,15 @@ struct Gate {
   unsigned value_bits;
 };
 
+// A tile's part of each array. All are padded to `count`, with zeros.
+struct TileInput {
+  const float* theta;
+  const uint8_t* weights;
+  const float* error;
+  size_t count;
+  bool is_bf16;  // Of the weights.
+};
+
 struct OuterStep {
   float replicas;
   float lr;
@@ -75,23 +84,18 @@ struct ReadCursor {
 };
 
 struct Kernels {
-  // Writes theta, as the model's dtype holds it, less the weights; and returns the sum of squares.
-  // `count` is any number: `theta` and `move` are padded.
-  float (*measure)(const float* theta, Dtype dtype, const uint8_t* weights, size_t count,
-                   float* move);
-  // Splits s = move + error into `sent` and `kept`, which may be `move` or `error`. Returns the
-  // bits of the largest |s|, among which a NaN is larger than any number.
-  uint32_t (*split)(const Gate& gate, const float* theta, const float* move, const float* error,
-                    size_t count, float* sent, float* kept);
+  // The sum of squares of the move: theta, as the model's dtype holds it, less the weights.
+  float (*measure)(const TileInput& tile);
+  // These two split s = move + error into what is sent and what is kept. They return the bits of
+  // the largest |s|, among which a NaN is larger than any number. `kept` may be the error.
+  uint32_t (*select)(const Gate& gate, const TileInput& tile, Selection& out);
+  uint32_t (*add_own)(const Gate& gate, const TileInput& tile, float* kept, float* total);
   void (*add)(const uint8_t* values, size_t count, float* total);
   uint32_t (*largest)(const uint8_t* values, size_t count);
-  // Leaves `total` zero.
-  void (*step)(const OuterStep& step, size_t count, float* total, float* momentum, float* theta);
-  // `count` is any number.
-  void (*cast)(const float* theta, Dtype dtype, size_t count, uint8_t* weights);
+  // Casts the new theta into `weights`, and leaves `total` zero.
+  void (*step)(const OuterStep& step, size_t count, float* total, float* momentum, float* theta,
+               bool is_bf16, uint8_t* weights);
 
-  void (*select)(const float* theta, const float* sent, size_t count, uint32_t floor,
-                 Selection& out);
   void (*write_tile)(const BlockCode& code, const Selection& selection, Selection::Place begin,
                      Selection::Place end, WriteCursor& cursor);
   // Adds the tile's values to `total`, unless that is null, and returns the bits of the largest

@@ -77,8 +77,6 @@ Grid grid_of(std::span<const TensorInfo> tensors) {
 // The floor as it is sent: the upper 16 bits of an FP32 number.
 uint32_t floor_bits(float floor, float squares, uint32_t weights) {
   constexpr uint32_t kLeast = power_of_two_bits(-100);
-  constexpr uint32_t kOutOfReach = power_of_two_bits(60);
-  if (floor == 0) return 0;
   if (squares == 0) return kOutOfReach;  // A tile that has not moved keeps its error as it is.
   const auto bits =
       std::bit_cast<uint32_t>(floor * std::sqrt(squares / static_cast<float>(weights)));
@@ -94,8 +92,7 @@ struct Bench {
   Bench(const LocoOptions& options, unsigned replicas)
       : writer(options), readers(replicas, BlockReader(options)) {}
 
-  alignas(64) std::array<float, kTileWeights> move;
-  alignas(64) std::array<float, kTileWeights> sent;
+  alignas(64) std::array<uint8_t, kTileWeights * sizeof(float)> padded_weights;
   alignas(64) std::array<float, kTileWeights> total;
   BlockWriter writer;
   std::vector<BlockReader> readers;
@@ -162,11 +159,13 @@ class LocoReplica::Impl {
     for_each_block(window, [&](Bench& bench, size_t index) {
       bench.writer.start();
       for (const Tile& tile : blocks[index]) {
-        const float* theta = theta_ + tile.start;
+        const loco::TileInput input = input_of(bench, window, tile, weights[tile.slice].data());
         const uint32_t floor =
-            split(bench, window, tile, weights[tile.slice].data(), bench.move.data());
-        bench.writer.add(tile, theta, bench.sent.data(), floor);
-        crcs[index] = codec::crc64(loco::float_bytes(theta, tile.weights), crcs[index]);
+            options_.floor == 0
+                ? 0
+                : loco::floor_bits(options_.floor, simd_->measure(input), tile.weights);
+        check_move(window, tile, bench.writer.add(tile, gate_at(floor), input));
+        crcs[index] = codec::crc64(loco::float_bytes(input.theta, tile.weights), crcs[index]);
       }
       coded[index] = bench.writer.finish();
     });
@@ -203,7 +202,7 @@ class LocoReplica::Impl {
     for_each_block(window, [&](Bench& bench, size_t index) {
       const Block& block = grid_.blocks(window)[index];
       for (size_t rank = 0; rank < replicas_; ++rank) {
-        if (rank != rank_) bench.readers[rank].start(block, opened[rank].blocks[index]);
+        bench.readers[rank].start(block, opened[rank].blocks[index]);
       }
       bench.total.fill(0);
       for (const Tile& tile : block) apply_tile(bench, window, tile, weights[tile.slice].data());
@@ -214,44 +213,54 @@ class LocoReplica::Impl {
   // This replica's own values are worked out again, which costs less than decoding them, and lets
   // the error buffer stay as it was until every message has passed.
   void apply_tile(Bench& bench, size_t window, const Tile& tile, uint8_t* slice) {
-    const loco::Kernels& simd = *simd_;
+    const loco::TileInput input = input_of(bench, window, tile, slice);
     float* theta = theta_ + tile.start;
     float* total = bench.total.data();
-    split(bench, window, tile, slice, error_ + tile.start);
     for (size_t rank = 0; rank < replicas_; ++rank) {
       if (rank == rank_) {
-        simd.add(reinterpret_cast<const uint8_t*>(bench.sent.data()), tile.padded(), total);
+        const loco::Gate gate = gate_at(bench.readers[rank].next_floor());
+        check_move(window, tile, simd_->add_own(gate, input, error_ + tile.start, total));
       } else {
         bench.readers[rank].read(tile, theta, total);
       }
     }
     // Padding must stay zero, whatever a message says of it.
     std::fill(total + tile.weights, total + tile.padded(), 0.0F);
-    simd.step({static_cast<float>(replicas_), options_.outer_lr, options_.outer_momentum},
-              tile.padded(), total, momentum_ + tile.start, theta);
-    const TensorInfo& tensor = tensor_of(window, tile);
-    simd.cast(theta, tensor.dtype, tile.weights,
-              slice + tile.in_slice * loco::weight_bytes(tensor));
+    const size_t weight_bytes = loco::weight_bytes(tensor_of(window, tile));
+    uint8_t* weights = slice + tile.in_slice * weight_bytes;
+    const bool is_short = tile.weights != tile.padded();
+    simd_->step({static_cast<float>(replicas_), options_.outer_lr, options_.outer_momentum},
+                tile.padded(), total, momentum_ + tile.start, theta, input.is_bf16,
+                is_short ? bench.padded_weights.data() : weights);
+    if (is_short) std::copy_n(bench.padded_weights.data(), tile.weights * weight_bytes, weights);
   }
 
-  // Fills bench.sent and `kept`, and returns the tile's floor.
-  uint32_t split(Bench& bench, size_t window, const Tile& tile, const uint8_t* slice, float* kept) {
+  // The model's weights have no padding, so a tile that needs some is copied.
+  loco::TileInput input_of(Bench& bench, size_t window, const Tile& tile, const uint8_t* slice) {
     const TensorInfo& tensor = tensor_of(window, tile);
-    const float* theta = theta_ + tile.start;
-    const float squares =
-        simd_->measure(theta, tensor.dtype, slice + tile.in_slice * loco::weight_bytes(tensor),
-                       tile.weights, bench.move.data());
-    const loco::Gate gate{options_.gain, loco::floor_bits(options_.floor, squares, tile.weights),
-                          options_.value_bits};
-    const uint32_t largest = simd_->split(gate, theta, bench.move.data(), error_ + tile.start,
-                                          tile.padded(), bench.sent.data(), kept);
-    if (largest >= loco::kMoveLimit) {
-      const auto worst = std::bit_cast<float>(largest);
-      fail(Code::kInvalidArgument, "{} {}: training has diverged", quote(tensor.name),
-           std::isfinite(worst) ? fmt::format("has moved by {:g}", worst)
-                                : "holds a NaN or an infinity");
+    const size_t weight_bytes = loco::weight_bytes(tensor);
+    const uint8_t* weights = slice + tile.in_slice * weight_bytes;
+    if (tile.weights != tile.padded()) {
+      uint8_t* copy = bench.padded_weights.data();
+      std::fill(std::copy_n(weights, tile.weights * weight_bytes, copy),
+                copy + tile.padded() * weight_bytes, 0);
+      weights = copy;
     }
-    return gate.floor;
+    return {theta_ + tile.start, weights, error_ + tile.start, tile.padded(),
+            tensor.dtype == Dtype::kBF16};
+  }
+
+  [[nodiscard]] loco::Gate gate_at(uint32_t floor) const {
+    return {options_.gain, floor, options_.value_bits};
+  }
+
+  void check_move(size_t window, const Tile& tile, uint32_t largest) const {
+    if (largest < loco::kMoveLimit) return;
+    const auto worst = std::bit_cast<float>(largest);
+    fail(Code::kInvalidArgument, "{} {}: training has diverged",
+         quote(tensor_of(window, tile).name),
+         std::isfinite(worst) ? fmt::format("has moved by {:g}", worst)
+                              : "holds a NaN or an infinity");
   }
 
   [[nodiscard]] std::vector<loco::OpenMessage> open(uint64_t round, size_t window,
