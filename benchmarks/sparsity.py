@@ -13,7 +13,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from sparsity_plots import draw_plots
-from sparsity_runs import DISTANCES, Study
+from sparsity_runs import DISTANCES, Run, Study
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -80,7 +80,8 @@ def print_patches(study: Study) -> None:
 
 def print_rewards(study: Study) -> bool:
     """Returns whether reward rose by over twice its standard error, with the default weights."""
-    rows, rose = [], {}
+    rows = []
+    rose: dict[Run, bool] = {}
     for label, run in study.runs.items():
         rewards, passes = list(run.series("reward").values()), run.series("pass_at_1")
         span = len(rewards) // 8

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <cfenv>
 
 #include "codec/kernels.h"
