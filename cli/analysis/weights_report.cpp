@@ -61,6 +61,13 @@ Lines verdict_text(const WeightAnalysis& found) {
                 (found.verdict != Verdict::kUnknown
                      ? reason
                      : "too many of its weights are quantised, or NaN or infinite.")};
+  if (found.verdict != Verdict::kUnknown) {
+    text.push_back(fmt::format(
+        "That is if gradients are noise. If they were steady, only {} would stay, or {}. Real runs "
+        "tend to lie between, nearer to noise; give two checkpoints to measure yours.",
+        share_text(found.at_lr.frozen.at(found.served)),
+        share_text(found.at_lr.master_sparsity.at(found.served))));
+  }
   if (found.non_finite > 0) {
     text.push_back(
         fmt::format("Left out as NaN or infinite: {}.", count_text(found.non_finite, "weight")));
@@ -71,12 +78,6 @@ Lines verdict_text(const WeightAnalysis& found) {
         "The checkpoint is F32, in which nearly every step changes every weight. Publish it as "
         "BF16, as pulse_rl.Publisher does for a model by default.");
   }
-  if (found.verdict == Verdict::kUnknown) return text;
-  text.push_back(fmt::format(
-      "That is if gradients are noise. If they were steady, only {} would stay, or {}. Real runs "
-      "tend to lie between, nearer to noise; give two checkpoints to measure yours.",
-      share_text(found.at_lr.frozen.at(found.served)),
-      share_text(found.at_lr.master_sparsity.at(found.served))));
   return text;
 }
 

@@ -18,17 +18,18 @@ from pulse_rl.report.fields import Fields
 from pulse_rl.report.sources import Source
 
 _DTYPES = {"BF16": "BF16", "F16": "F16", "F8_E4M3": "FP8"}
+_STORED = {"sparsity": "no master weights", "master_sparsity": "FP32 master weights"}
 _RAREST = 1e-5  # A few stray weights would stretch the axis over many decades.
 
 
 def weights_section(sources: Sequence[Source]) -> Section:
     reports = [source.fields for source in sources]
 
-    def against_lr(title: str, caption: str, key: str) -> Plot:
+    def against_lr(title: str, caption: str, key: str, names: dict[str, str] = _DTYPES) -> Plot:
         curves = [
-            Curve(n, points(report.children("by_lr"), "lr", dtype, key), name)
+            Curve(n, points(report.children("by_lr"), "lr", column, key), name)
             for n, report in enumerate(reports)
-            for dtype, name in _DTYPES.items()
+            for column, name in names.items()
         ]
         caption += " The vertical line is the learning rate given."
         x, marks = Axis(label="learning rate", log=True), [r.number("lr") for r in reports]
@@ -48,10 +49,16 @@ def weights_section(sources: Sequence[Source]) -> Section:
     )
     charts: list[Plot | Bars] = [
         sizes,
+        against_lr(
+            "Typical sparsity",
+            "Those expected to stay the same at a step, if gradients are noise.",
+            "typical",
+            _STORED,
+        ),
         against_lr("Frozen weights", "Those that a step of that size cannot change.", "frozen"),
         against_lr(
             "With FP32 master weights",
-            "Those expected to stay the same when cast.",
+            "Those expected to stay the same when cast, if every step is of that size.",
             "master_sparsity",
         ),
         Bars(

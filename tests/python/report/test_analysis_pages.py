@@ -50,7 +50,8 @@ def test_a_run(report, printed):
 
 def test_weights(report, printed):
     page, found = report(pipe=printed["weights"]), json.loads(printed["weights"])
-    assert len(page.figures) == 4
+    assert len(page.figures) == 5
+    assert page.legend("Typical sparsity") == ["no master weights", "FP32 master weights"]
     assert page.facts["critical size"] == "7.68e-4"
     assert page.facts["frozen in F16"] == f"{found['frozen']['F16']:.2%}"
     assert page.legend("Frozen weights") == ["BF16", "F16", "FP8"]
