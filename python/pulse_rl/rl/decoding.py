@@ -76,6 +76,7 @@ class _CachedDecoder(Decoder):
         self._model = model
         self._cache = None
         self._cache_argument = _cache_argument(model)
+        self._arguments = _arguments(model)
         self._mask = padded([[1] * len(prompt) for prompt in prompts], model.device, left=True)
         self.first = self._run(padded(prompts, model.device, left=True), keep=1)
 
@@ -101,7 +102,7 @@ class _CachedDecoder(Decoder):
             attention_mask=self._mask if masked else None,
             use_cache=True,
             **{self._cache_argument: self._cache},
-            **{name: value for name, value in optional.items() if name in _arguments(self._model)},
+            **{name: value for name, value in optional.items() if name in self._arguments},
         )
         self._cache = output[self._cache_argument]
         return Predictions(output.logits[:, -keep:], hidden[:, -keep:])
