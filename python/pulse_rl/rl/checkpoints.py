@@ -1,6 +1,5 @@
 """A run's checkpoints: folders that `from_pretrained` loads, each whole or absent."""
 
-import os
 import re
 import shutil
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from pulse_rl.errors import CorruptError, InvalidArgumentError, UnsupportedError
+from pulse_rl.rl.files import sync
 from pulse_rl.rl.learner import Learner
 from pulse_rl.rl.policy import Model, first_line
 
@@ -45,9 +45,9 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(f"cannot write {self._path(step)}; is the disk full? {error}") from error
         for path in (*partial.rglob("*"), partial):
-            _sync(path)
+            sync(path)
         partial.rename(self._path(step))
-        _sync(self._folder)
+        sync(self._folder)
 
     def load(self, step: int, learner: Learner) -> dict[str, Any]:
         folder = self._path(step)
@@ -96,11 +96,3 @@ def _save_model(model: Model, folder: Path) -> None:
         del model.should_save_on_this_rank
     if not any(folder.glob("*.safetensors")):
         raise UnsupportedError(f"this version of transformers wrote no weights to {folder}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

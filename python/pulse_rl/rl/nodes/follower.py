@@ -16,9 +16,9 @@ from pulse_rl.errors import (
     UnsupportedError,
     WrongBaseError,
 )
+from pulse_rl.rl.files import lock_folder
 from pulse_rl.rl.nodes.bucket import Bucket
 from pulse_rl.rl.nodes.config import Config
-from pulse_rl.rl.nodes.folder_lock import lock_folder
 from pulse_rl.rl.nodes.records import short
 from pulse_rl.rl.nodes.replica import Replica
 from pulse_rl.rl.nodes.windows import Rules, Window, WindowFeed, task_sha256
@@ -53,7 +53,8 @@ class Follower:
         self.bucket = Bucket(config.bucket, config.settings.poll)
         self.feed = WindowFeed(self.bucket, config.public_keys("trainer"))
         state = config.path(config.settings.state) / f"{role}-{self.name[:16]}"
-        self._model_folder = stack.enter_context(lock_folder(state, role)) / "model"
+        stack.enter_context(lock_folder(state, f"another {role} is already running"))
+        self._model_folder = state / "model"
         self.task = config.load_task()
         # An upload may come late, so a validator keeps every open window's version within reach.
         self._goes_back = role == "validator"

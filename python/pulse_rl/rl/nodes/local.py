@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from pulse_rl.errors import PulseError
+from pulse_rl.rl.files import lock_folder
 from pulse_rl.rl.nodes.commands import positive
 from pulse_rl.rl.nodes.config import parse_value
-from pulse_rl.rl.nodes.folder_lock import lock_folder
 from pulse_rl.rl.nodes.local_folder import CONFIG, prepare_folder
 from pulse_rl.rl.nodes.settings import DEFAULT_MODEL
 
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         temporary = None if kept else tempfile.TemporaryDirectory(prefix="pulse-local-")
         folder = args.folder if temporary is None else Path(stack.enter_context(temporary))
-        stack.enter_context(lock_folder(folder, "`pulse-rl local`"))
+        stack.enter_context(lock_folder(folder, "another `pulse-rl local` is already running"))
         roles = prepare_folder(folder, args.workers, changes, kept)
         where = f"in {folder}" if kept else "in a temporary folder; --folder would keep the run"
         print(f"starting {len(roles)} roles {where}", file=sys.stderr, flush=True)

@@ -2,12 +2,12 @@
 
 import json
 import logging
-import os
 import shutil
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from pulse_rl.errors import CorruptError, InvalidArgumentError, UnsupportedError
+from pulse_rl.rl.files import replace_text, sync
 
 Line: TypeAlias = dict[str, Any]
 
@@ -37,12 +37,12 @@ class Log:
             _logger.warning("no checkpoint, so starting again; the last log is now %s", older)
         kept = [line for line in self.earlier_lines if step and line["step"] <= step]
         lines = [{"kind": _KIND, "format": _FORMAT, **header}, *kept]
-        partial = self.path.with_name(f".{self.path.name}.partial")
-        _write(partial, "w", lines)
-        partial.replace(self.path)
+        replace_text(self.path, "".join(json.dumps(line) + "\n" for line in lines))
 
     def append(self, line: Line) -> None:
-        _write(self.path, "a", [line])
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+        sync(self.path)
 
     def _read(self, text: bytes) -> None:
         first, *rest = text.split(b"\n")
@@ -74,10 +74,3 @@ def _parse(raw: bytes) -> Line:
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def _write(path: Path, mode: str, lines: list[Line]) -> None:
-    with path.open(mode, encoding="utf-8") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
-        file.flush()
-        os.fsync(file.fileno())

@@ -1,16 +1,15 @@
 """The folder that `--out` names: whether it holds a run, and whether this command continues it."""
 
-import fcntl
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from pulse_rl.errors import InvalidArgumentError, PulseError
+from pulse_rl.errors import InvalidArgumentError
+from pulse_rl.rl.files import lock_folder
 from pulse_rl.rl.settings import SettingError
 from pulse_rl.rl.tasks import Task
 from pulse_rl.rl.train.flags import spell
@@ -89,22 +88,8 @@ def claim_run_folder(out: Path, replicas: Replicas) -> Iterator[RunFolder]:
     if replicas.count > 1 and (out / _LOG_FILE).exists():
         raise InvalidArgumentError(f"the run in {out} has one replica, not {replicas.count}")
     path = out if replicas.count == 1 else out / f"rank-{replicas.rank}"
-    path.mkdir(parents=True, exist_ok=True)
-    with _locked(path):
+    with lock_folder(path, "another process is training"):
         yield RunFolder(path, replicas)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PulseError(f"another process is training in {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _anchored(name: str, value: Any) -> Any:

@@ -14,12 +14,12 @@ import pulse_rl
 from pulse_rl import _core
 from pulse_rl.errors import InvalidArgumentError, NotFoundError, PulseError
 from pulse_rl.rl.checkpoints import Checkpoints
+from pulse_rl.rl.files import lock_folder
 from pulse_rl.rl.learner import Learner
 from pulse_rl.rl.nodes.background import Background
 from pulse_rl.rl.nodes.bucket import Bucket
 from pulse_rl.rl.nodes.config import Config
 from pulse_rl.rl.nodes.events import Report
-from pulse_rl.rl.nodes.folder_lock import lock_folder
 from pulse_rl.rl.nodes.settings import RunSettings
 from pulse_rl.rl.nodes.training.buffer import Drawn, ReplayBuffer
 from pulse_rl.rl.nodes.training.buffer_filler import BufferFiller
@@ -44,7 +44,8 @@ class Trainer:
         self._config, self._settings, self._report = config, config.settings, report
         settings = config.settings
         _check_keys(config, key_file)
-        state = stack.enter_context(lock_folder(config.path(settings.state) / "trainer", "trainer"))
+        state = config.path(settings.state) / "trainer"
+        stack.enter_context(lock_folder(state, "another trainer is already running"))
         self._used_file = state / "used.json"
         self._checkpoints = Checkpoints(state)
         self._bucket = bucket = Bucket(config.bucket, settings.poll)

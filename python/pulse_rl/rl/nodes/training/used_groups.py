@@ -5,13 +5,13 @@ used.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from pulse_rl.errors import CorruptError, UnsupportedError
+from pulse_rl.rl.files import replace_text
 from pulse_rl.rl.nodes.parsing import parse
 from pulse_rl.rl.nodes.training.buffer import GroupId
 
@@ -49,14 +49,4 @@ def read_used_groups(file: Path) -> UsedGroups | None:
 
 def write_used_groups(file: Path, used: UsedGroups) -> None:
     uses = {"/".join(map(str, name)): count for name, count in used.uses.items()}
-    partial = file.with_suffix(".partial")
-    with partial.open("w") as out:
-        json.dump(asdict(_Stored(_FORMAT, used.run, uses)), out)
-        out.flush()
-        os.fsync(out.fileno())
-    partial.replace(file)
-    folder = os.open(file.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    replace_text(file, json.dumps(asdict(_Stored(_FORMAT, used.run, uses))))
