@@ -61,17 +61,7 @@ class Decoder final : public GroupDecoder {
     if (mode(chunk) != ChunkMode::kDense || out.size() != shapes_[chunk].bytes) {
       fail(Code::kInvalidArgument, "chunk {} is not {} dense bytes", chunk, out.size());
     }
-    Workspace::Buffers& buffers = workspace.buffers();
-    const LaneFormat format = lane_format(shapes_[chunk].dtype);
-    const size_t lanes = out.size() / format.bytes;
-    ByteReader in(entries_[chunk].dense_body, "a dense chunk");
-    std::array<const uint8_t*, 4> planes{};
-    for (size_t plane = format.bytes; plane-- > 0;) {
-      planes[plane] =
-          buffers.plane_reader.read(Compressor::kZstd, in, {&buffers.planes[plane * lanes], lanes});
-    }
-    in.expect_end();
-    kernels().join_planes(format, planes.data(), out);
+    workspace.buffers().dense.unpack(shapes_[chunk].dtype, entries_[chunk].dense_body, out);
   }
 
  private:

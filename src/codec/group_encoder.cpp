@@ -30,10 +30,9 @@ class Encoder final : public GroupEncoder {
     check_chunk(dtype, before, after);
     if (!before.empty()) return add_changes(dtype, before, after, advance);
     const uint64_t crc = crc64(after);  // First, since it is the fastest to pull bytes from memory.
-    ByteWriter body;
-    dense_writer_.write(dtype, after, body);
+    const ByteView body = dense_writer_.pack(dtype, after);
     frame_.add_dense(body.size());
-    keep_dense(body.view());
+    keep_dense(body);
     if (advance != nullptr) std::memmove(advance, after.data(), after.size());
     return {{0, crc}, static_cast<uint32_t>(after.size() / element_bytes(dtype))};
   }
@@ -67,13 +66,13 @@ class Encoder final : public GroupEncoder {
     const unsigned lane_bytes = lane_format(dtype).bytes;
     ChangeList& changes = *changes_;
     const uint64_t crc = frame_.scan(dtype, before, after, changes);
-    ByteWriter body;
+    ByteView body;
     const auto write_dense = [&] {
-      dense_writer_.write(dtype, after, body);
+      body = dense_writer_.pack(dtype, after);
       return body.size();
     };
     if (frame_.add_changes({dtype, static_cast<uint32_t>(after.size())}, changes, write_dense)) {
-      keep_dense(body.view());
+      keep_dense(body);
     }
     if (changes.count == 0) return {{crc, crc}, 0};
     const std::span<const uint32_t> lanes(changes.lanes.data(), changes.count);
@@ -96,26 +95,6 @@ class Encoder final : public GroupEncoder {
 }  // namespace
 
 std::unique_ptr<GroupEncoder> GroupEncoder::make(Id id) { return std::make_unique<Encoder>(id); }
-
-template <typename Visit>
-void DenseWriter::for_each_plane(Dtype dtype, ByteView chunk, const Visit& visit) {
-  const LaneFormat format = lane_format(dtype);
-  const size_t lanes = chunk.size() / format.bytes;
-  kernels().split_planes(format, chunk, planes_.get());
-  for (size_t plane = format.bytes; plane-- > 0;) visit(ByteView(&planes_[plane * lanes], lanes));
-}
-
-void DenseWriter::write(Dtype dtype, ByteView chunk, ByteWriter& out) {
-  for_each_plane(dtype, chunk,
-                 [&](ByteView plane) { writer_.write(Compressor::kZstd, plane, out); });
-}
-
-size_t DenseWriter::size(Dtype dtype, ByteView chunk) {
-  size_t bytes = 0;
-  for_each_plane(dtype, chunk,
-                 [&](ByteView plane) { bytes += writer_.size(Compressor::kZstd, plane); });
-  return bytes;
-}
 
 GroupFrame::GroupFrame(Id id) : sparse_(make_sparse_encoder(id)) {}
 

@@ -7,22 +7,6 @@
 // The parts of a group's encoder, for those that size one chunk under several codecs at once.
 namespace pulse::codec {
 
-// A chunk's dense form: its byte planes, each compressed.
-class DenseWriter {
- public:
-  void write(Dtype dtype, ByteView chunk, ByteWriter& out);
-  // How many bytes `write` would add.
-  size_t size(Dtype dtype, ByteView chunk);
-
- private:
-  template <typename Visit>
-  void for_each_plane(Dtype dtype, ByteView chunk, const Visit& visit);
-
-  // Not zeroed, so that its pages are never touched if all chunks are sparse.
-  std::unique_ptr<uint8_t[]> planes_ = std::make_unique_for_overwrite<uint8_t[]>(kChunkBytes);
-  PlaneWriter writer_;
-};
-
 // All of a group but the bytes of its dense chunks, which lie between the two parts.
 class GroupFrame {
  public:

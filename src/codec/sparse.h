@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "codec/dense.h"
 #include "codec/kernels.h"
 #include "codec/plane_coder.h"
 
@@ -16,8 +17,7 @@ struct Workspace::Buffers {
   LaneArray values;
   LaneArray flips;
   ClassIndex index;
-  std::array<uint8_t, kChunkBytes> planes;
-  PlaneReader plane_reader;
+  DenseReader dense;
 };
 
 class SparseEncoder {
