@@ -1,6 +1,7 @@
 #include "codec/kernels.h"
 
 #include "codec/crc64.h"
+#include "codec/dispatch.h"
 #include "codec/gf64.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -71,17 +72,6 @@ namespace {
 
 HWY_EXPORT(list_kernels);
 
-// Highway's own choice of target is shared with the whole process, so it is left alone.
-Kernels kernels_for([[maybe_unused]] int64_t target) {
-#if (HWY_TARGETS & (HWY_TARGETS - 1)) == 0
-  return HWY_STATIC_DISPATCH(list_kernels)();
-#else
-  hwy::ChosenTarget choice;
-  choice.Update(target);
-  return HWY_DISPATCH_TABLE(list_kernels)[choice.GetIndex()]();
-#endif
-}
-
 }  // namespace
 
 const std::vector<SimdTarget>& simd_targets() {
@@ -89,7 +79,8 @@ const std::vector<SimdTarget>& simd_targets() {
     std::vector<SimdTarget> list;
     for (int64_t rest = hwy::SupportedTargets() & HWY_TARGETS; rest != 0; rest &= rest - 1) {
       const int64_t bit = rest & -rest;
-      list.push_back({bit, hwy::TargetName(bit), kernels_for(bit)});
+      list.push_back(
+          {bit, hwy::TargetName(bit), function_for(HWY_DISPATCH_TABLE(list_kernels), bit)()});
     }
     return list;
   }();

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "codec/dispatch.h"
 #include "codec/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -35,23 +36,13 @@ namespace {
 
 HWY_EXPORT(list_kernels);
 
-Kernels kernels_for([[maybe_unused]] int64_t target) {
-#if (HWY_TARGETS & (HWY_TARGETS - 1)) == 0
-  return HWY_STATIC_DISPATCH(list_kernels)();
-#else
-  hwy::ChosenTarget choice;
-  choice.Update(target);
-  return HWY_DISPATCH_TABLE(list_kernels)[choice.GetIndex()]();
-#endif
-}
-
 }  // namespace
 
 const Kernels& kernels() {
   static const std::map<std::string_view, Kernels> by_name = [] {
     std::map<std::string_view, Kernels> all;
     for (const codec::SimdTarget& target : codec::simd_targets()) {
-      all.emplace(target.name, kernels_for(target.bit));
+      all.emplace(target.name, codec::function_for(HWY_DISPATCH_TABLE(list_kernels), target.bit)());
     }
     return all;
   }();

@@ -198,23 +198,31 @@ TEST(LocoRounds, TheCallersRoundingModeChangesNothing) {
   EXPECT_EQ(odd[0].replica.digest(), usual[0].replica.digest());
 }
 
-#ifdef __SSE2__
+#ifdef __aarch64__
+constexpr unsigned kFlushResultsAndInputs = 1 << 24;
+unsigned& control_word(std::fenv_t& environment) { return environment.__fpcr; }
+#else
+constexpr unsigned kFlushResultsAndInputs = 0x8040;
+unsigned& control_word(std::fenv_t& environment) { return environment.__mxcsr; }
+#endif
+
 TEST(LocoRounds, ACallerThatFlushesDenormalsChangesNothing) {
-  constexpr unsigned kFlushResultsAndInputs = 0x8040;
   const auto digest_under = [](unsigned flags) {
     Trainer trainer({{"w", Dtype::kF32, {100}}}, kDense, 0, 1);
     std::ranges::fill(trainer.replica.state(0).theta, 0.0F);
     for (size_t i = 0; i < 100; ++i) trainer.set(0, i, 0x1p-140F);
-    const unsigned usual = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(usual | flags);
+    std::fenv_t usual{};
+    std::fegetenv(&usual);
+    std::fenv_t flushing = usual;
+    control_word(flushing) |= flags;
+    std::fesetenv(&flushing);
     run_round({&trainer, 1}, 1);
-    __builtin_ia32_ldmxcsr(usual);
+    std::fesetenv(&usual);
     EXPECT_GT(trainer.replica.state(0).theta[0], 0);
     return trainer.replica.digest();
   };
   EXPECT_EQ(digest_under(kFlushResultsAndInputs), digest_under(0));
 }
-#endif
 
 // Small weights are always sent and large ones never, so theta's exponent tells the positions.
 TEST(LocoRounds, PositionsThatThetaPredictsAreNearlyFree) {
