@@ -5,7 +5,7 @@ set_target_properties(pulse_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS pulse_cli COMPONENT program)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pulse)
-write_basic_package_version_file(pulse-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(pulse-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS pulse EXPORT pulse-targets COMPONENT library)
 install(DIRECTORY include/pulse TYPE INCLUDE COMPONENT library)
 install(EXPORT pulse-targets NAMESPACE pulse:: DESTINATION ${package_folder} COMPONENT library)
