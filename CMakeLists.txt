@@ -41,7 +41,7 @@ file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(pulse PRIVATE ${pulse_sources})
 pulse_unite_folders(pulse)
 
-# For the project's own tests, fuzzers and benchmarks, which reach private headers.
+# For the project's own program, bindings, tests, fuzzers and benchmarks, which reach private headers.
 add_library(pulse_internal INTERFACE)
 target_include_directories(pulse_internal INTERFACE src)
 target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})

@@ -10,13 +10,13 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from pulse_rl.rl.decoding import log_probabilities, padded, predict_responses
-from pulse_rl.rl.learner import Learner
-from pulse_rl.rl.policy import Policy
-from pulse_rl.rl.rollouts import Sampler
-from pulse_rl.rl.settings import GrpoSettings, SamplingSettings
-from pulse_rl.rl.tasks import Problem, Task
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.decoding import log_probabilities, padded, predict_responses
+from pulse_rl._rl.learner import Learner
+from pulse_rl._rl.policy import Policy
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.settings import GrpoSettings, SamplingSettings
+from pulse_rl._rl.tasks import Problem, Task
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 SYNC_EVERY = 8
 HELD_OUT = 128  # Problems that the small model never sees.

@@ -22,9 +22,9 @@ from loco_grpo import HELD_OUT, SYNC_EVERY, Examiner, Recipe, Trainer, small_mod
 from loco_replicas import Replicas, method_settings
 
 from pulse_rl import _core
-from pulse_rl.rl.policy import Policy
-from pulse_rl.rl.settings import ModelSettings
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.policy import Policy
+from pulse_rl._rl.settings import ModelSettings
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from pulse_rl import _core
 from pulse_rl._arrays.array import HostBytes
 from pulse_rl._loco.settings import Settings, choose_settings, new_replica
-from pulse_rl.records import TensorInfo
+from pulse_rl._records import TensorInfo
 
 
 def method_settings(method: str, sync_every: int) -> Settings:

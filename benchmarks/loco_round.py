@@ -28,7 +28,7 @@ from pulse_rl._loco.parameters import Parameters
 from pulse_rl._loco.rounds import Rounds
 from pulse_rl._loco.settings import Settings, new_replica
 from pulse_rl._loco.team import Team
-from pulse_rl.records import TensorInfo
+from pulse_rl._records import TensorInfo
 
 TILE = 8192
 SAMPLE = 1 << 20

@@ -28,9 +28,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pulse_rl
 from pulse_rl._loco.settings import Mode
-from pulse_rl.rl.policy import Policy
-from pulse_rl.rl.settings import ModelSettings
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.policy import Policy
+from pulse_rl._rl.settings import ModelSettings
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 SEED = 1
 BYTES_RECEIVED_OFFSET = 128  # In Linux's struct tcp_info.
@@ -76,7 +76,9 @@ def run_rank(rank: int, experiment: Experiment, store: str) -> None:
         policy = Policy(experiment.model, ModelSettings(device="cpu"))
         trainer = Trainer(policy, task, experiment.recipe, SEED, rank)
         rounds = 1 if mode == "dense" else experiment.rounds
-        with pulse_rl.LoCo(policy.stored, trainer.learner.optimizer, SYNC_EVERY, mode=mode) as loco:
+        with pulse_rl.LoCo(
+            policy.stored, trainer.learner.optimizer, sync_every=SYNC_EVERY, mode=mode
+        ) as loco:
             traffic(trainer.step, rounds // 2 * SYNC_EVERY)
             late = rounds - rounds // 2
             rows[f"LoCo, {mode}"] = traffic(trainer.step, late * SYNC_EVERY) / late

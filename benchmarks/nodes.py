@@ -22,9 +22,9 @@ from typing import Any
 from figures import MB, Figure, report
 
 import servers
-from pulse_rl.rl.nodes.events import Event, describe
-from pulse_rl.rl.nodes.local_folder import CONFIG, prepare_folder
-from pulse_rl.rl.nodes.settings import DEFAULT_MODEL
+from pulse_rl._rl.nodes.events import Event, describe
+from pulse_rl._rl.nodes.local_folder import CONFIG, prepare_folder
+from pulse_rl._rl.nodes.settings import DEFAULT_MODEL
 from servers.message import Request, Response
 
 
@@ -124,7 +124,7 @@ def slow_store(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figur
     """From the first window that ends with a batch in the buffer, every wait counts."""
     settings = common_settings(args, s3) | {
         "buffer.uses": args.uses,
-        "trainer.checkpoint_every": 20,
+        "trainer.save_every": 20,
     }
     settings |= {"windows.groups": 8, "windows.open": 16}
     with ExitStack() as stack:

@@ -25,9 +25,9 @@ from proof_peers import paper_sketch, toploc
 from proof_trials import Trial
 
 import pulse_rl
-from pulse_rl.rl.proof import Errors, Tolerances, check_text, judge, make_proof
-from pulse_rl.rl.replay import Values
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.proof import Errors, Tolerances, check_text, judge, make_proof
+from pulse_rl._rl.replay import Values
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 GROUP_SIZE = 16
 STALE_STEPS = 1, 8, 32

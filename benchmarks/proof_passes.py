@@ -12,12 +12,12 @@ from typing import Literal, TypeVar
 import torch
 
 from pulse_rl import digest
-from pulse_rl.rl.decoding import Tokens
-from pulse_rl.rl.policy import Model, Policy, Tokenizer
-from pulse_rl.rl.replay import Replay, replay
-from pulse_rl.rl.rollouts import Rollout, Sampler
-from pulse_rl.rl.settings import ModelSettings, SamplingSettings
-from pulse_rl.rl.tasks import Problem, Score, Task
+from pulse_rl._rl.decoding import Tokens
+from pulse_rl._rl.policy import Model, Policy, Tokenizer
+from pulse_rl._rl.replay import Replay, replay
+from pulse_rl._rl.rollouts import Rollout, Sampler
+from pulse_rl._rl.settings import ModelSettings, SamplingSettings
+from pulse_rl._rl.tasks import Problem, Score, Task
 
 T = TypeVar("T")
 

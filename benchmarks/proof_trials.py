@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from proof_passes import Impostor, Lab, Setup
 
-from pulse_rl.rl.proof import Claim, Errors, make_proof, measure
-from pulse_rl.rl.replay import Replay
-from pulse_rl.rl.rollouts import Rollout
+from pulse_rl._rl.proof import Claim, Errors, make_proof, measure
+from pulse_rl._rl.replay import Replay
+from pulse_rl._rl.rollouts import Rollout
 
 
 @dataclass

@@ -43,7 +43,7 @@ JsonObject json_of(const VersionInfo& version) {
       .add("full", version.full)
       .add("codec", codec_name(version.codec));
   return add_size(json, version.bytes, version.counts)
-      .add("time", static_cast<double>(version.time_ms) / 1000)
+      .add("time", Seconds(version.time.time_since_epoch()).count())
       .add("stream_id", version.stream_id)
       .add("writer", version.writer)
       .add("digest", version.digest)

@@ -91,7 +91,7 @@ def run(model: Any, tokenizer: Any, steps: int, lr: float, folder: Path) -> bool
     print("step   changed    bytes sent  vs dense   publish  to follower  follower's files")
     all_same = True
     with (
-        pulse_rl.Publisher(stream, files=tokenizer) as publisher,
+        pulse_rl.Publisher(stream, side_files=tokenizer) as publisher,
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower,
     ):
         try:

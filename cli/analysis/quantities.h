@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pulse/analysis.h"
+#include "analysis/analysis.h"
 
 // Numbers with units, as people type them. Each throws kInvalidArgument, saying what is unclear.
 namespace pulse::cli {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "analysis/analysis.h"
 #include "json_object.h"
-#include "pulse/analysis.h"
 #include "text.h"
 
 // What the reports of `analyze` and `plan` share.

@@ -1,4 +1,4 @@
-#include "pulse/doctor.h"
+#include "store/doctor.h"
 
 #include "command.h"
 #include "stream_arguments.h"

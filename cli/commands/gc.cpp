@@ -5,12 +5,12 @@ namespace pulse::cli {
 namespace {
 
 std::vector<std::string> describe(const GcReport& report, bool dry_run) {
-  const Retention& policy = report.policy;
+  const Retention& policy = report.retention;
   std::vector<std::string> lines = {
       fmt::format(
           "keeping {}, the last {} and all pins; the newest version is {}",
           policy.versions ? "the last " + count_text(*policy.versions, "version") : "every version",
-          count_text(policy.anchors, "anchor"), report.head),
+          count_text(policy.anchors, "anchor"), report.newest_version),
       fmt::format("{} {}, {}", dry_run ? "would delete" : "deleted",
                   count_text(report.objects, "object"), size_text(report.bytes))};
   if (!report.patches.empty()) lines.push_back("  patches: " + ranges_text(report.patches));
@@ -40,9 +40,9 @@ class GcCommand : public Command {
     const GcReport report = collect_garbage(stream_.open(), options_, run);
     console.result(JsonObject()
                        .add("dry_run", options_.dry_run)
-                       .add("keep_versions", report.policy.versions)
-                       .add("keep_anchors", report.policy.anchors)
-                       .add("newest_version", report.head)
+                       .add("keep_versions", report.retention.versions)
+                       .add("keep_anchors", report.retention.anchors)
+                       .add("newest_version", report.newest_version)
                        .add("patches", report.patches)
                        .add("anchors", report.anchors)
                        .add("objects", report.objects)

@@ -28,10 +28,10 @@ std::vector<std::string> describe(const LogEntry& entry, bool first) {
     lines.push_back(
         fmt::format(kRow, "VERSION", "STEP", "TIME", "CHANGED", "SIZE", "DIGEST", "NOTES"));
   }
-  lines.push_back(fmt::format(kRow, info.version, info.step, utc_text(info.time_ms),
-                              info.full ? "-" : percent_text(info.counts.share_changed()),
-                              size_text(info.bytes), info.digest.substr(0, kShortHex),
-                              notes_on(entry)));
+  lines.push_back(
+      fmt::format(kRow, info.version, info.step, utc_text(info.time.time_since_epoch().count()),
+                  info.full ? "-" : percent_text(info.counts.share_changed()),
+                  size_text(info.bytes), info.digest.substr(0, kShortHex), notes_on(entry)));
   return lines;
 }
 

@@ -1,6 +1,7 @@
 #include "command.h"
 #include "pulse/publisher.h"
 #include "reports.h"
+#include "stream/locations.h"
 #include "stream_arguments.h"
 
 namespace pulse::cli {
@@ -99,14 +100,13 @@ class PublishCommand : public Command {
       const Receipt::Commit commit = receipt.wait(run.cancel);
       const Stopwatch closing;
       close(publisher, commit.info.version, run);
-      const JsonObject seconds = JsonObject()
-                                     .add("encode", receipt.encode_time())
-                                     .add("upload", commit.upload)
-                                     .add("close", closing.elapsed())
-                                     .add("total", watch.elapsed());
-      console.result(
-          json_of(commit.info).add("anchor", receipt.starts_anchor()).add("seconds", seconds),
-          {describe(commit.info, receipt.starts_anchor(), watch.elapsed())});
+      console.result(json_of(commit.info)
+                         .add("starts_anchor", receipt.starts_anchor())
+                         .add("encode_seconds", receipt.encode_time())
+                         .add("upload_seconds", commit.upload)
+                         .add("close_seconds", closing.elapsed())
+                         .add("seconds", watch.elapsed()),
+                     {describe(commit.info, receipt.starts_anchor(), watch.elapsed())});
     } catch (const Error& error) {
       // Left to its destructor, the publisher would wait for its uploads.
       if (error.code() == Code::kCancelled) publisher.close(run.cancel);

@@ -1,5 +1,5 @@
 #include "command.h"
-#include "pulse/follow.h"
+#include "stream/follow/follow.h"
 #include "stream_arguments.h"
 
 namespace pulse::cli {
@@ -19,7 +19,7 @@ std::string describe(const Delivery& delivery, bool following) {
   const Seconds elapsed = arrival.plan + std::max(arrival.download, arrival.apply) + arrival.commit;
   std::string line = fmt::format("version {} (step {}): {}, {} downloaded, in {}",
                                  arrival.info.version, arrival.info.step, route_text(arrival),
-                                 size_text(arrival.bytes), time_text(elapsed));
+                                 size_text(arrival.downloaded_bytes), time_text(elapsed));
   if (following) line += ", lag " + time_text(arrival.lag);
   return line;
 }

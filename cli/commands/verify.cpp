@@ -1,5 +1,6 @@
 #include "command.h"
 #include "reports.h"
+#include "stream/locations.h"
 #include "stream_arguments.h"
 
 namespace pulse::cli {
@@ -9,10 +10,10 @@ void report(Console& console, const StreamCheck& check) {
   const bool sound = check.problems.empty();
   std::vector<std::string> lines;
   for (const std::string& problem : check.problems) lines.push_back("problem: " + problem);
-  lines.push_back(fmt::format("stream {} is {}: {}, {} restored, {} retired, {}, {} read",
-                              check.stream_id, sound ? "sound" : "damaged",
-                              count_text(check.versions, "version"), check.restored, check.retired,
-                              count_text(check.anchors, "good anchor"), size_text(check.bytes)));
+  lines.push_back(fmt::format(
+      "stream {} is {}: {}, {} restored, {} retired, {}, {} read", check.stream_id,
+      sound ? "sound" : "damaged", count_text(check.versions, "version"), check.restored,
+      check.retired, count_text(check.anchors, "good anchor"), size_text(check.downloaded_bytes)));
   console.result(JsonObject()
                      .add("kind", "stream")
                      .add("ok", sound)
@@ -21,7 +22,7 @@ void report(Console& console, const StreamCheck& check) {
                      .add("restored", check.restored)
                      .add("retired", check.retired)
                      .add("anchors", check.anchors)
-                     .add("bytes", check.bytes)
+                     .add("downloaded_bytes", check.downloaded_bytes)
                      .add("problems", check.problems),
                  lines);
   if (sound) return;

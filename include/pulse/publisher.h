@@ -83,7 +83,7 @@ class Receipt {
     Seconds upload{};  // From the end of reading to the commit.
   };
 
-  // `bytes` lacks the index and `time_ms` is 0, until the commit.
+  // `bytes` lacks the index and `time` is unset, until the commit.
   [[nodiscard]] const VersionInfo& info() const;
   [[nodiscard]] Seconds encode_time() const;
   [[nodiscard]] bool starts_anchor() const;
@@ -154,8 +154,5 @@ class Publisher {
  private:
   std::shared_ptr<Impl> impl_;
 };
-
-// The user's cache folder for publishing to `stream`.
-std::filesystem::path default_state_folder(const Stream& stream);
 
 }  // namespace pulse

@@ -6,7 +6,7 @@
 // What the writers and readers of a stream share, and the commands that look after one.
 namespace pulse {
 
-struct StreamAccess;
+struct StreamAccess;  // Like each `Impl`, it is the library's own.
 
 // Where a stream is: a folder, s3://bucket/prefix or, to read, http(s)://host/path.
 class Stream {
@@ -23,6 +23,7 @@ class Stream {
 };
 
 using Metadata = std::map<std::string, std::string>;
+using UnixTime = std::chrono::sys_time<std::chrono::milliseconds>;
 
 // What garbage collection keeps restorable, besides pinned versions.
 struct Retention {
@@ -35,7 +36,7 @@ struct VersionInfo {
   std::string stream_id;
   uint64_t version = 0;
   uint64_t step = 0;
-  int64_t time_ms = 0;  // Of the commit, on the writer's clock, since the Unix epoch.
+  UnixTime time;  // Of the commit, on the writer's clock.
   std::string writer;
   Metadata metadata;
   std::string digest;
@@ -74,19 +75,16 @@ void read_log(const Stream& stream, const Trust& trust, std::optional<uint64_t> 
 struct StreamCheck {
   std::string stream_id;
   uint64_t versions = 0;
-  uint64_t restored = 0;              // Versions rebuilt and found to have their digest.
-  uint64_t retired = 0;               // Versions that garbage collection has removed.
-  uint64_t anchors = 0;               // Full copies found good.
-  uint64_t bytes = 0;                 // Downloaded.
+  uint64_t restored = 0;  // Versions rebuilt and found to have their digest.
+  uint64_t retired = 0;   // Versions that garbage collection has removed.
+  uint64_t anchors = 0;   // Full copies found good.
+  uint64_t downloaded_bytes = 0;
   std::vector<std::string> problems;  // Empty if the stream is sound.
 };
 
 // Checks every manifest and rebuilds every version that should be restorable, in a temporary file.
 StreamCheck verify_stream(const Stream& stream, const Trust& trust = {},
                           const RunOptions& run = {});
-
-// Whether `location` names a stream, and not a checkpoint.
-bool is_stream(const std::string& location);
 
 struct CheckpointCheck {
   CheckpointInfo info;
@@ -106,8 +104,8 @@ struct GcOptions {
 };
 
 struct GcReport {
-  Retention policy;
-  uint64_t head = 0;
+  Retention retention;
+  uint64_t newest_version = 0;
   std::vector<uint64_t> patches;  // The versions whose patch is deleted.
   std::vector<uint64_t> anchors;  // The versions whose full copy is deleted.
   uint64_t objects = 0;           // Those of abandoned uploads too.

@@ -22,7 +22,7 @@ struct Arrival {
   bool from_seed = false;
   bool repaired = false;  // What the reader held was found damaged.
   uint64_t patches = 0;
-  uint64_t bytes = 0;  // Downloaded.
+  uint64_t downloaded_bytes = 0;
   Seconds plan{};      // Reading manifests and indexes.
   Seconds download{};  // Until the last object came; it overlaps `apply`.
   Seconds apply{};
@@ -50,7 +50,7 @@ class Puller {
   std::optional<Arrival> recall(const Cancel& cancel = {});
 
   // The newest version that the store has shown.
-  [[nodiscard]] std::optional<uint64_t> newest_seen() const;
+  [[nodiscard]] std::optional<uint64_t> newest_version() const;
 
  private:
   struct Impl;
@@ -72,7 +72,7 @@ struct SparseChanges {
 };
 
 // A version that is downloaded and proved, ready to be written. It is valid until its subscriber
-// stages again or is destroyed; after that, only `arrival` and `tensors` answer.
+// stages again or is destroyed; after that, only `arrival` and `layout` answer.
 class Update {
  public:
   struct Impl;
@@ -82,10 +82,11 @@ class Update {
   enum class Change : uint8_t { kNone, kSparse, kWhole };
 
   [[nodiscard]] const Arrival& arrival() const;
-  [[nodiscard]] const std::vector<TensorInfo>& tensors() const;  // Sorted by name.
+  [[nodiscard]] const std::vector<TensorInfo>& layout() const;  // Sorted by name.
   [[nodiscard]] const Aliases& aliases() const;
   [[nodiscard]] SideFiles side_files() const;
 
+  // Each `tensor` is a place in `layout`.
   [[nodiscard]] Change change(size_t tensor) const;
   // A kSparse tensor's changes within its bytes [begin, end): multiples of 256 KiB, or its end.
   [[nodiscard]] SparseChanges changes(size_t tensor, uint64_t begin, uint64_t end) const;
@@ -99,8 +100,8 @@ class Update {
   // Writes into a model in memory, which nobody may use meanwhile. The names, dtypes and shapes
   // must be the version's, but for aliases, which may be absent or untied; else it throws before
   // any write. With a mirror, a target that is not as the last update left it is written in full.
-  // Commits, unless `partial`, which also allows the target to lack tensors.
-  void apply_to(std::span<const MutableTensorView> target, bool partial = false);
+  // Commits.
+  void apply_to(std::span<const MutableTensorView> target);
   // Says that the engine now holds this version. Without it the next update is whole.
   void commit();
 

@@ -38,7 +38,7 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object errors = nb::module_::import_("pulse_rl.errors");
+    const nb::object errors = nb::module_::import_("pulse_rl._errors");
     const nb::object kind = errors.attr("error_class")(to_text(code_name(error.code())));
     PyErr_SetObject(kind.ptr(), to_text(error.what()).ptr());
   }

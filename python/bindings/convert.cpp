@@ -19,12 +19,16 @@ std::vector<View> tensor_views(const Tensors& tensors) {
   return views;
 }
 
+std::optional<std::string> or_none(const std::string& text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
 template <typename Step>
 Record step_record(const Step& step) {
   nb::dict record;
   record["codec"] = codec_name(step.codec);
   record["digest"] = step.digest;
-  record["sha256"] = step.sha256;
+  record["sha256"] = or_none(step.sha256);
   record["bytes"] = step.bytes;
   record["tensors"] = step.counts.tensors;
   record["dense_bytes"] = step.counts.dense_bytes;
@@ -91,8 +95,16 @@ nb::bytes to_python(ByteView bytes) { return nb::bytes(bytes.data(), bytes.size(
 
 Record to_python(const PatchInfo& info) {
   Record record = step_record(info);
-  record["base_digest"] = info.base_digest;
+  record["base_digest"] = or_none(info.base_digest);
   return record;
+}
+
+Record to_python(const CheckpointInfo& info) {
+  nb::dict record;
+  record["tensors"] = info.tensors;
+  record["dense_bytes"] = info.dense_bytes;
+  record["digest"] = info.digest;
+  return nb::borrow<Record>(record);
 }
 
 Record to_python(const VersionInfo& info) {
@@ -100,10 +112,10 @@ Record to_python(const VersionInfo& info) {
   record["stream_id"] = info.stream_id;
   record["version"] = info.version;
   record["step"] = info.step;
-  record["time_ms"] = info.time_ms;
+  record["time"] = Seconds(info.time.time_since_epoch()).count();
   record["writer"] = info.writer;
   record["metadata"] = info.metadata;
-  record["signer"] = info.signer;
+  record["signer"] = or_none(info.signer);
   record["full"] = info.full;
   return record;
 }
@@ -114,12 +126,12 @@ Record to_python(const Arrival& arrival) {
   record["from_seed"] = arrival.from_seed;
   record["repaired"] = arrival.repaired;
   record["patches"] = arrival.patches;
-  record["downloaded_bytes"] = arrival.bytes;
-  record["seconds"] = std::map<std::string, double>{{"plan", arrival.plan.count()},
-                                                    {"download", arrival.download.count()},
-                                                    {"apply", arrival.apply.count()},
-                                                    {"commit", arrival.commit.count()},
-                                                    {"lag", arrival.lag.count()}};
+  record["downloaded_bytes"] = arrival.downloaded_bytes;
+  record["plan_seconds"] = arrival.plan.count();
+  record["download_seconds"] = arrival.download.count();
+  record["apply_seconds"] = arrival.apply.count();
+  record["commit_seconds"] = arrival.commit.count();
+  record["lag_seconds"] = arrival.lag.count();
   return record;
 }
 

@@ -44,6 +44,7 @@ std::optional<SigningKey> to_key(const std::optional<Path>& file);
 nb::str to_text(std::string_view text);
 nb::bytes to_python(ByteView bytes);
 Record to_python(const PatchInfo& info);
+Record to_python(const CheckpointInfo& info);
 Record to_python(const VersionInfo& info);
 Record to_python(const Arrival& arrival);
 

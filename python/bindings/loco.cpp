@@ -1,5 +1,4 @@
-#include "pulse/loco.h"
-
+#include "loco/replica.h"
 #include "topics.h"
 
 namespace pulse::python {

@@ -27,11 +27,11 @@ Record diff_paths(const Path& before, const Path& after, const Path& patch,
   }));
 }
 
-std::string apply_paths(const Path& before, const std::vector<Path>& patches, const Path& after,
-                        unsigned threads) {
-  return run(threads, [&](const RunOptions& options) {
-    return apply_files(before, patches, after, options).digest;
-  });
+Record apply_paths(const Path& before, const std::vector<Path>& patches, const Path& after,
+                   unsigned threads) {
+  return to_python(run(threads, [&](const RunOptions& options) {
+    return apply_files(before, patches, after, options);
+  }));
 }
 
 Record inspect_bytes(const ReadBuffer& patch) {

@@ -59,7 +59,7 @@ class OpenPuller {
     return to_python(*arrival);
   }
 
-  [[nodiscard]] std::optional<uint64_t> newest_seen() const { return puller_->newest_seen(); }
+  [[nodiscard]] std::optional<uint64_t> newest_version() const { return puller_->newest_version(); }
 
  private:
   Owned<Puller> puller_;
@@ -72,9 +72,9 @@ class OpenUpdate {
 
   [[nodiscard]] Update& get() const { return *update_; }
 
-  [[nodiscard]] std::vector<InfoTuple> tensors() const {
+  [[nodiscard]] std::vector<InfoTuple> layout() const {
     std::vector<InfoTuple> tuples;
-    for (const TensorInfo& info : update_->tensors()) {
+    for (const TensorInfo& info : update_->layout()) {
       tuples.emplace_back(info.name, dtype_name(info.dtype), info.shape);
     }
     return tuples;
@@ -156,7 +156,7 @@ void bind_update(nb::module_& module) {
   using Self = const OpenUpdate&;
   nb::class_<OpenUpdate>(module, "Update")
       .def("arrival", [](Self self) { return to_python(self.get().arrival()); })
-      .def("tensors", &OpenUpdate::tensors)
+      .def("layout", &OpenUpdate::layout)
       .def("aliases", [](Self self) { return self.get().aliases(); })
       .def("side_files", &OpenUpdate::side_files)
       .def("change", &OpenUpdate::change, "tensor"_a)
@@ -187,7 +187,7 @@ void bind_readers(nb::module_& module) {
       .def(nb::init<const Stream&, const Path&, const ReaderOptions&>(), "stream"_a, "folder"_a,
            "options"_a, WithoutGil())
       .def("pull", &OpenPuller::pull, "selector"_a, "cancel"_a)
-      .def("newest_seen", &OpenPuller::newest_seen);
+      .def("newest_version", &OpenPuller::newest_version);
 
   bind_update(module);
 

@@ -26,7 +26,7 @@ Record collect(const Stream& stream, const std::optional<RetentionPair>& retenti
   const GcReport report =
       run(0, [&](const RunOptions& options) { return collect_garbage(stream, gc, options); });
   nb::dict record;
-  record["head"] = report.head;
+  record["newest_version"] = report.newest_version;
   record["patches"] = report.patches;
   record["anchors"] = report.anchors;
   record["objects"] = report.objects;

@@ -1,7 +1,7 @@
 """Lossless sparse weight synchronisation from a trainer to its inference workers."""
 
 from pulse_rl import _core
-from pulse_rl.errors import (
+from pulse_rl._errors import (
     CancelledError,
     CorruptError,
     DeniedError,
@@ -17,12 +17,13 @@ from pulse_rl.errors import (
     UntrustedError,
     WrongBaseError,
 )
-from pulse_rl.loco import LoCo
-from pulse_rl.patches import apply, apply_files, diff, diff_files, digest, inspect_patch
-from pulse_rl.publisher import Publisher, Receipt
-from pulse_rl.puller import Puller, pull
-from pulse_rl.records import (
+from pulse_rl._loco.loco import LoCo
+from pulse_rl._patches import apply, apply_files, diff, diff_files, digest, inspect_patch
+from pulse_rl._publisher import Publisher, Receipt
+from pulse_rl._puller import Puller, pull
+from pulse_rl._records import (
     Arrival,
+    CheckpointInfo,
     GcReport,
     LoCoRound,
     PatchInfo,
@@ -32,18 +33,24 @@ from pulse_rl.records import (
     VersionInfo,
     WholeTensor,
 )
-from pulse_rl.streams import collect_garbage, keygen, log, pin, unpin
-from pulse_rl.subscriber import Subscriber
-from pulse_rl.transforms import BlockFp8, Transform
-from pulse_rl.update import Update
+from pulse_rl._streams import collect_garbage, keygen, log, pin, unpin
+from pulse_rl._subscriber import Subscriber
+from pulse_rl._transforms import BlockFp8, Transform
+from pulse_rl._update import Update
 
 __version__ = _core.version()
-simd_target = _core.simd_target
+
+
+def simd_target() -> str:
+    """The instruction set that the kernels run on, such as "AVX2"."""
+    return _core.simd_target()
+
 
 __all__ = [
     "Arrival",
     "BlockFp8",
     "CancelledError",
+    "CheckpointInfo",
     "CorruptError",
     "DeniedError",
     "FencedError",
@@ -86,3 +93,7 @@ __all__ = [
     "simd_target",
     "unpin",
 ]
+
+# Tracebacks and users' pickles then hold the public name, which outlasts a private module.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

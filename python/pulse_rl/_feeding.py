@@ -3,7 +3,7 @@
 from pulse_rl import _core
 from pulse_rl._arrays.array import Array, Memory
 from pulse_rl._arrays.staging import GRID_BYTES, Staging
-from pulse_rl.records import TensorInfo
+from pulse_rl._records import TensorInfo
 
 # A short-lived tensor below this size is copied to wait for others, as small batches code worse.
 _BATCH_BYTES = 32 << 20

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pulse_rl.errors import CorruptError, LocalIOError, NotFoundError
+from pulse_rl._errors import CorruptError, LocalIOError, NotFoundError
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files keep their byte-order marks.
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import PathLike
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._records import PathLike
 
 Trust: TypeAlias = PathLike | Iterable[PathLike] | None
 
@@ -17,6 +17,13 @@ def key_files(trust: Trust) -> list[PathLike]:
     if not files:
         raise InvalidArgumentError("trust names no key; pass None to accept unsigned versions")
     return files
+
+
+def wanted_id(stream_id: str | None) -> str:
+    """As the extension takes it. An unset variable must not turn the check off."""
+    if stream_id == "":
+        raise InvalidArgumentError("stream_id is empty; pass None to accept any stream")
+    return stream_id or ""
 
 
 def check_counts(**counts: float | None) -> None:

@@ -9,17 +9,17 @@ from pulse_rl import _core
 from pulse_rl._arrays import wrap
 from pulse_rl._arrays.array import Array
 from pulse_rl._arrays.staging import Staging
+from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._feeding import Feeder
 from pulse_rl._model.casting import Casting
 from pulse_rl._model.names import as_pair
 from pulse_rl._model.side_files import edit_config
 from pulse_rl._model.source import Source, read_source
 from pulse_rl._model.weight import Workspace
+from pulse_rl._records import Tensor, TensorInfo, Weights
 from pulse_rl._sharding.placement import Part, locate, sends_unplanned
 from pulse_rl._sharding.team import Team
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import Tensor, TensorInfo, Weights
-from pulse_rl.transforms import Transform, TransformFunction
+from pulse_rl._transforms import Transform, TransformFunction
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from pulse_rl import _core
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
 
 Native = TypeVar("Native")
 

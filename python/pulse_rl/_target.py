@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from pulse_rl._arrays import is_distributed_tensor, wrap
 from pulse_rl._arrays.array import Array
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.weight import Derived, Weight
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
-from pulse_rl.records import TensorInfo
+from pulse_rl._records import TensorInfo
 
 
 @dataclass(frozen=True, eq=False)

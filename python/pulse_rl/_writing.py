@@ -14,10 +14,10 @@ import numpy as np
 from pulse_rl import _core
 from pulse_rl._arrays.array import Array, Memory
 from pulse_rl._arrays.staging import Staging
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError, WrongBaseError
 from pulse_rl._model.source import target_layouts
+from pulse_rl._records import TensorInfo, Weights
 from pulse_rl._target import Slot, lacking, match, target_array
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError, WrongBaseError
-from pulse_rl.records import TensorInfo, Weights
 
 Base: TypeAlias = Literal["mirror", "target", "none"]
 # Stages on these tensors: each in place, or with a function that reads it.

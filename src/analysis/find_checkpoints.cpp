@@ -3,9 +3,9 @@
 #include <charconv>
 #include <tuple>
 
+#include "analysis/analysis.h"
 #include "analysis/model_view.h"
 #include "base/fail.h"
-#include "pulse/analysis.h"
 #include "tensor/file_names.h"
 #include "tensor/folder_scan.h"
 

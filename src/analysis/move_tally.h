@@ -1,7 +1,7 @@
 #pragma once
 
+#include "analysis/analysis.h"
 #include "codec/kernels.h"
-#include "pulse/analysis.h"
 
 namespace pulse {
 

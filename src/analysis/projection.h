@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pulse/analysis.h"
+#include "analysis/analysis.h"
 
 // From what a method costs to what a deployment sees. Arithmetic only.
 namespace pulse {

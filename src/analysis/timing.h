@@ -1,7 +1,7 @@
 #pragma once
 
+#include "analysis/analysis.h"
 #include "analysis/sample.h"
-#include "pulse/analysis.h"
 
 namespace pulse {
 

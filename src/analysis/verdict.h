@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pulse/analysis.h"
+#include "analysis/analysis.h"
 
 namespace pulse {
 

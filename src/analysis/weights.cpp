@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "analysis/analysis.h"
 #include "analysis/float_grid.h"
 #include "analysis/layer_kind.h"
 #include "analysis/model_view.h"
@@ -11,7 +12,6 @@
 #include "base/parallel.h"
 #include "patch/checkpoint_notes.h"
 #include "patch/windows.h"
-#include "pulse/analysis.h"
 
 namespace pulse {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "base/bytes.h"
 #include "codec/lanes.h"
-#include "pulse/loco.h"
+#include "loco/replica.h"
 
 // The constants of the wire format.
 namespace pulse::loco {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/bytes.h"
-#include "pulse/loco.h"
+#include "loco/replica.h"
 
 // The envelope of the blocks that one replica sends for one window.
 namespace pulse::loco {

@@ -1,4 +1,4 @@
-#include "pulse/proof.h"
+#include "proof/proof.h"
 
 #include <algorithm>
 #include <array>

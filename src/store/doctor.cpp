@@ -1,4 +1,4 @@
-#include "pulse/doctor.h"
+#include "store/doctor.h"
 
 #include <algorithm>
 #include <cmath>

@@ -114,7 +114,7 @@ std::unique_ptr<Download> Journey::travel(const Attempt& attempt) {
       arrival_.download = std::max<Seconds>(download->last_arrival() - planned, {});
       arrival_.apply = Clock::now() - planned;
     } catch (const Error& error) {
-      if (download) arrival_.bytes += download->bytes();
+      if (download) arrival_.downloaded_bytes += download->bytes();
       download.reset();
       recover(*route, *legs, error);
       continue;
@@ -122,7 +122,7 @@ std::unique_ptr<Download> Journey::travel(const Attempt& attempt) {
     if (!from_held) arrival_.anchor = route->from;
     arrival_.from_seed = start.is_seed;
     arrival_.patches = route->to - route->from;
-    arrival_.bytes += download->bytes();
+    arrival_.downloaded_bytes += download->bytes();
     arrival_.lag = lag_of(arrival_.info);
     discard_cache(download_.cache);
     return download;
@@ -170,7 +170,7 @@ void Journey::recover(const Route& route, std::span<const Leg> legs, const Error
 
 Seconds lag_of(const VersionInfo& info) {
   const Seconds now = std::chrono::system_clock::now().time_since_epoch();
-  return now - Seconds(static_cast<double>(info.time_ms) / 1000);
+  return now - Seconds(info.time.time_since_epoch());
 }
 
 }  // namespace pulse

@@ -166,7 +166,7 @@ VersionInfo Manifest::info() const {
   return {stream,
           version,
           step,
-          time_ms,
+          UnixTime(std::chrono::milliseconds(time_ms)),
           writer,
           metadata,
           to_hex(target.weights),

@@ -1,7 +1,6 @@
 // A user's program, which sees only the installed headers and library.
-#include <pulse/doctor.h>
-#include <pulse/follow.h>
 #include <pulse/publisher.h>
+#include <pulse/subscriber.h>
 #include <pulse/version.h>
 
 #include <cstdio>

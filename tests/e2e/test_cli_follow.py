@@ -114,7 +114,7 @@ def test_the_command_gets_its_facts_as_data(pulse, run, tmp_path):
         "pull", "s", f"./{folder}/", "--json", "-q", "--exec", command, env={"PULSE_STEP": "1"}
     )
     assert done.stderr.splitlines() == ["0", "7", str(tmp_path / folder), sent["digest"]]
-    assert json.loads(done.stdout)["seconds"]["exec"] > 0
+    assert json.loads(done.stdout)["exec_seconds"] > 0
     assert not (tmp_path / "hacked").exists()
 
 

@@ -18,8 +18,9 @@ def test_each_version_comes_back_byte_for_byte(pulse, run, tmp_path):
         assert sent["digest"] == got["digest"] == pulse.json("verify", checkpoint)["digest"]
     assert (got["anchor"], got["patches"]) == (None, 1)
     assert got["share_changed"] == sent["share_changed"] == pytest.approx(0.01, 0.01)
-    assert 0 < got["bytes"] < sent["dense_bytes"] / 50
-    assert set(got["seconds"]) == {"plan", "download", "apply", "commit", "exec"}
+    assert 0 < got["downloaded_bytes"] < sent["dense_bytes"] / 50
+    phases = {key.removesuffix("_seconds") for key in got if key.endswith("_seconds")}
+    assert phases == {"plan", "download", "apply", "commit", "exec", "lag"}
     assert pulse.json("verify", "out")["version"] == 2
 
 
@@ -59,7 +60,9 @@ def test_any_version_can_be_pulled_forwards_or_back(pulse, run, publish, tmp_pat
 
 def test_a_new_reader_starts_from_the_newest_anchor(pulse, run, publish):
     sent = publish(run, "--anchor-every", 3)
-    assert [receipt["version"] for receipt in sent if receipt["anchor"] or receipt["full"]] == [
+    assert [
+        receipt["version"] for receipt in sent if receipt["starts_anchor"] or receipt["full"]
+    ] == [
         0,
         3,
         6,
@@ -82,7 +85,7 @@ def test_a_seed_saves_the_anchor(pulse, run, publish, tmp_path, seeded):
     before = files_of(run[seeded])
     got = pulse.json("pull", "s", "out", "--seed", run[seeded])
     assert (got["from_seed"], got["anchor"], got["patches"]) == (True, None, 3 - seeded)
-    assert got["bytes"] < got["dense_bytes"] / 10
+    assert got["downloaded_bytes"] < got["dense_bytes"] / 10
     assert files_of(tmp_path / "out") == files_of(run[3])
     assert files_of(run[seeded]) == before
 

@@ -25,7 +25,7 @@ def device(request, monkeypatch):
 
 
 def subscriber_with(base, stream, target):
-    options = {"mirror": {}, "target": {"target": target}, "none": {"mirror": False}}[base]
+    options = {"mirror": {}, "target": {"target": target}, "none": {"base": "none"}}[base]
     return pulse_rl.Subscriber(stream, **options)
 
 

@@ -52,7 +52,7 @@ def test_every_dtype_has_the_digest_of_its_safetensors_file(tmp_path):
     before, after, patch = (tmp_path / name for name in ("0.safetensors", "1.safetensors", "patch"))
     info = pulse_rl.diff_files(before, after, patch)
     assert info == pulse_rl.inspect_patch(patch)
-    assert pulse_rl.apply_files(before, patch, before) == pulse_rl.digest(random_bits(1))
+    assert pulse_rl.apply_files(before, patch, before).digest == pulse_rl.digest(random_bits(1))
     assert before.read_bytes() == after.read_bytes()
 
     target = random_bits(0)

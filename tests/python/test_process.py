@@ -82,7 +82,7 @@ def test_publish_returns_before_the_upload_and_skips_steps_if_asked(faulty_s3):
         assert next(skipped, None) is None
         wait_until(lambda: stall.fired)
         proxy.reset()
-        assert sent.wait().time_ms > 0
+        assert sent.wait().time > 0
         assert publisher.publish(weights(3)).version == 2
     assert newest(stream) == raw(weights(3))
 

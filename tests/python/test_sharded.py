@@ -151,7 +151,7 @@ def lora_model():
 
 MODELS = {
     "experts": (lambda: language_model("qwen3_moe"), {}),
-    "fp8": (lambda: language_model("qwen3_moe"), {"transform": pulse_rl.BlockFp8((16, 16))}),
+    "fp8": (lambda: language_model("qwen3_moe"), {"transform": pulse_rl.BlockFp8(block=(16, 16))}),
     "adapter": (lora_model, {}),
     "merged": (lora_model, {"merge_adapters": True}),
 }
@@ -171,10 +171,10 @@ def test_transformers_models_give_the_version_of_one_process(tmp_path):
         with pulse_rl.Publisher(tmp_path / f"{name}-alone", **options) as publisher:
             publisher.publish(make())
         ours, alone = (pulse_rl.Subscriber(tmp_path / f).stage() for f in (name, f"{name}-alone"))
-        assert (ours.digest, ours.aliases, ours.files()) == (
+        assert (ours.digest, ours.aliases, ours.side_files()) == (
             alone.digest,
             alone.aliases,
-            alone.files(),
+            alone.side_files(),
         )
 
 

@@ -37,7 +37,7 @@ def test_a_worker_follows_from_every_base(base, order, stream, tmp_path, publish
         "memory": {},
         "file": {"mirror": tmp_path / "mirror"},
         "target": {"target": target},
-        "none": {"mirror": False},
+        "none": {"base": "none"},
     }[base]
     publisher = publisher_for(codec="values" if base == "none" else "context")
     with pulse_rl.Subscriber(stream, **options) as subscriber:
@@ -89,12 +89,9 @@ def test_a_new_publisher_resumes_with_a_patch(state, stream, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("mirror", [True, False])
-def test_changes_come_whole_at_first_and_then_sparse(mirror, stream, publisher_for):
-    publisher, subscriber = (
-        publisher_for(codec="values"),
-        pulse_rl.Subscriber(stream, mirror=mirror),
-    )
+@pytest.mark.parametrize("base", ["mirror", "none"])
+def test_changes_come_whole_at_first_and_then_sparse(base, stream, publisher_for):
+    publisher, subscriber = publisher_for(codec="values"), pulse_rl.Subscriber(stream, base=base)
     engine = {}
     for step, kinds in enumerate([[pulse_rl.WholeTensor] * 3, [pulse_rl.SparseChange]]):
         publisher.publish(weights(step))
@@ -120,7 +117,7 @@ def test_whole_tensors_are_those_that_changed(stream, publisher_for):
 
 
 def test_without_a_base_there_are_no_whole_tensors_and_no_context_patches(stream, publisher_for):
-    publisher, subscriber = publisher_for(codec="values"), pulse_rl.Subscriber(stream, mirror=False)
+    publisher, subscriber = publisher_for(codec="values"), pulse_rl.Subscriber(stream, base="none")
     target = blank(weights())
     publisher.publish(weights(0))
     follow(subscriber, target)
@@ -180,7 +177,9 @@ def test_garbage_collection_follows_the_policy_in_the_stream(stream, tmp_path, p
     for step in range(7):
         publisher.publish(weights(step))
         publisher.flush()
-    assert pulse_rl.collect_garbage(stream, retention=pulse_rl.Retention(None)).patches == []
+    assert (
+        pulse_rl.collect_garbage(stream, retention=pulse_rl.Retention(versions=None)).patches == []
+    )
     planned = pulse_rl.collect_garbage(stream, dry_run=True)
     assert 1 in planned.patches
     assert pulse_rl.collect_garbage(stream).patches == planned.patches
@@ -204,16 +203,16 @@ def test_only_a_trusted_key_is_accepted(stream, tmp_path, publisher_for):
 def test_a_puller_reports_each_version_once(stream, tmp_path, publisher_for):
     (tmp_path / "vocab.txt").write_text("a\nb\n")
     config = b'\xef\xbb\xbf{"model_type": "x"}\r\n'
-    publisher = publisher_for(files=[tmp_path / "vocab.txt", {"config.json": config}])
+    publisher = publisher_for(side_files=[tmp_path / "vocab.txt", {"config.json": config}])
     with pulse_rl.Puller(stream, tmp_path / "model") as puller:
         with pytest.raises(pulse_rl.NotFoundError):
             puller.pull()
         for step in range(2):
             publisher.publish(weights(step)).wait()
-            assert puller.pull().version == puller.newest_seen == step
+            assert puller.pull().version == puller.newest_version == step
             assert puller.pull() is None
     assert (tmp_path / "model" / "config.json").read_bytes() == config
-    assert pulse_rl.Subscriber(stream).stage().files()["vocab.txt"] == b"a\nb\n"
+    assert pulse_rl.Subscriber(stream).stage().side_files()["vocab.txt"] == b"a\nb\n"
 
     with pulse_rl.Publisher(tmp_path / "copy") as copier:
         assert copier.publish_checkpoint(tmp_path / "model").digest == pulse_rl.digest(weights(1))
@@ -221,9 +220,9 @@ def test_a_puller_reports_each_version_once(stream, tmp_path, publisher_for):
 
 def test_a_cast_is_written_into_a_given_config(stream, publisher_for):
     config = b'\xef\xbb\xbf{"model_type": "x", "torch_dtype": "float32"}\r\n'
-    publisher_for(dtype="bfloat16", files={"config.json": config}).publish(weights())
+    publisher_for(dtype="bfloat16", side_files={"config.json": config}).publish(weights())
     update = pulse_rl.Subscriber(stream).stage()
-    assert json.loads(update.files()["config.json"])["torch_dtype"] == "bfloat16"
+    assert json.loads(update.side_files()["config.json"])["torch_dtype"] == "bfloat16"
     assert [info.dtype for info in update.layout] == ["BF16", "BF16", "I64"]
 
 
@@ -321,10 +320,27 @@ def test_the_library_speaks_through_logging(stream, caplog, publisher_for):
         ({"threads": -1}, ValueError, "threads"),
         ({"buffer_bytes": 10}, ValueError, "at least"),
         ({"key": "absent.key"}, pulse_rl.NotFoundError, "absent.key"),
-        ({"files": "absent"}, pulse_rl.NotFoundError, "absent"),
+        ({"side_files": "absent"}, pulse_rl.NotFoundError, "absent"),
     ],
 )
 def test_bad_options_are_refused_at_construction(options, error, cause, stream):
     with pytest.raises(error, match=cause) as raised:
         pulse_rl.Publisher(stream, **options)
     assert isinstance(raised.value, pulse_rl.PulseError)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"stream_id": ""}, "stream_id is empty"),
+        ({"base": "file"}, "not 'file'"),
+        ({"mirror": False}, 'base="none"'),
+        ({"base": "target"}, "needs a target"),
+        ({"base": "none", "target": {}}, "no other base"),
+        ({"base": "none", "mirror": "folder"}, "keeps no mirror"),
+        ({"target": {}, "mirror": "folder"}, "not both"),
+    ],
+)
+def test_a_subscribers_options_must_agree(options, cause, stream):
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=cause):
+        pulse_rl.Subscriber(stream, **options)

@@ -88,8 +88,8 @@ def test_side_files_come_from_a_folder_without_its_weights_or_training_state(
     model.save_pretrained(tmp_path / "base", max_shard_size="20KB")
     for name in ("tokenizer.json", "trainer_state.json", "optimizer.pt"):
         (tmp_path / "base" / name).write_text("{}")
-    publisher_for(files=tmp_path / "base").publish(model)
-    files = pulse_rl.Subscriber(stream).stage().files()
+    publisher_for(side_files=tmp_path / "base").publish(model)
+    files = pulse_rl.Subscriber(stream).stage().side_files()
     assert sorted(files) == ["config.json", "generation_config.json", "tokenizer.json"]
     assert json.loads(files["config.json"])["dtype"] == "bfloat16"
 

@@ -7,8 +7,8 @@ import numpy as np
 from pulse_rl._arrays.array import Array, HostBytes
 from pulse_rl._arrays.dtypes import byte_size, is_packed
 from pulse_rl._arrays.numpy_array import NumpyArray, numpy_dtype
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import Framework, Tensor, TensorInfo
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._records import Framework, Tensor, TensorInfo
 
 
 def is_torch_tensor(value: object) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_rl._arrays.dtypes import byte_size, lane_bytes
-from pulse_rl.records import Tensor, TensorInfo
+from pulse_rl._records import Tensor, TensorInfo
 
 HostBytes: TypeAlias = NDArray[np.uint8]
 # Anything that exports contiguous bytes in host memory, by DLPack or the buffer protocol.

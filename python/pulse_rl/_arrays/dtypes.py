@@ -2,8 +2,8 @@
 
 import math
 
-from pulse_rl.errors import UnsupportedError
-from pulse_rl.records import TensorInfo
+from pulse_rl._errors import UnsupportedError
+from pulse_rl._records import TensorInfo
 
 _DTYPES = {
     "BOOL": ("bool", 8),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pulse_rl._arrays.array import FINGERPRINT_PIECE_BYTES, Array, HostBytes, Memory
 from pulse_rl._arrays.dtypes import is_packed, library_dtype, stored_dtype
-from pulse_rl.records import Tensor, TensorInfo
+from pulse_rl._records import Tensor, TensorInfo
 
 
 def numpy_dtype(stored: str) -> np.dtype[Any]:

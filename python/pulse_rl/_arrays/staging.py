@@ -3,7 +3,7 @@
 import numpy as np
 
 from pulse_rl._arrays.array import Array, HostBytes
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
 
 # The C++ library works in chunks that divide this.
 GRID_BYTES = 256 << 10

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pulse_rl._arrays.array import FINGERPRINT_PIECE_BYTES, Array, HostBytes, Memory
 from pulse_rl._arrays.dtypes import library_dtype, stored_dtype, stored_shape
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
-from pulse_rl.records import Tensor, TensorInfo
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._records import Tensor, TensorInfo
 
 _LANES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pulse_rl.errors import CorruptError, InvalidArgumentError, WrongBaseError
+from pulse_rl._errors import CorruptError, InvalidArgumentError, WrongBaseError
 
 
 def same_setup(notes: dict[int, Any]) -> None:

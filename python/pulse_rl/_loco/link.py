@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from pulse_rl._arrays.array import HostBytes
+from pulse_rl._errors import CorruptError, UnavailableError, first_line
 from pulse_rl._loco.meeting import meet
-from pulse_rl.errors import CorruptError, UnavailableError
 
 _Transfer = tuple[int, HostBytes]  # The other rank, and the bytes or the room for them.
 
@@ -38,7 +38,7 @@ class Link:
                 store, self.rank, group.size(), timedelta(seconds=timeout)
             )
         except RuntimeError as error:
-            raise UnavailableError(f"the ranks could not connect: {_first_line(error)}") from None
+            raise UnavailableError(f"the ranks could not connect: {first_line(error)}") from None
 
     def share(self, note: object) -> list[Any]:
         """Every rank's note, which is anything that JSON holds."""
@@ -116,8 +116,4 @@ def _carry(
         for rank, work in started:  # noqa: B007 (the handler names the rank)
             work.wait(timedelta(seconds=timeout))
     except Exception as error:
-        lost.append((rank, _first_line(error)))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+        lost.append((rank, first_line(error)))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from pulse_rl.errors import UnavailableError
+from pulse_rl._errors import UnavailableError
 
 
 def meet(group: dist.ProcessGroup, timeout: float) -> Store:

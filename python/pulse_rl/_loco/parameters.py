@@ -15,7 +15,7 @@ from pulse_rl._arrays import is_distributed_tensor, wrap
 from pulse_rl._arrays.array import Array, HostBytes, Memory
 from pulse_rl._arrays.staging import Staging
 from pulse_rl._arrays.torch_array import memory_identity
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 
 Slice = tuple[int, int, int]  # A tensor, and a range of its elements.
 

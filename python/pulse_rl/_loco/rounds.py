@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from pulse_rl._arrays.array import HostBytes
+from pulse_rl._errors import CorruptError, WrongBaseError
 from pulse_rl._loco import agreement, state
 from pulse_rl._loco.parameters import Parameters
 from pulse_rl._loco.settings import Settings, new_replica
 from pulse_rl._loco.team import Team
-from pulse_rl.errors import CorruptError, WrongBaseError
-from pulse_rl.records import LoCoRound
+from pulse_rl._records import LoCoRound
 
 
 class Rounds:
@@ -95,8 +95,8 @@ class Rounds:
         self._settle_theta()
         buffers = self._buffers()
         return {
+            "kind": state.KIND,
             "format": state.FORMAT,
-            "version": state.VERSION,
             "place": self._place(),
             "settings": asdict(self.settings),
             "rounds": self.done,

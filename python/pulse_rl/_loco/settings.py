@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from pulse_rl import _core
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import TensorInfo
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._records import TensorInfo
 
 Mode: TypeAlias = Literal["tuned", "paper", "dense"]
 

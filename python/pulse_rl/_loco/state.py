@@ -9,12 +9,12 @@ import torch
 
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
+from pulse_rl._errors import CorruptError, InvalidArgumentError, UnsupportedError
 from pulse_rl._loco.agreement import differences
-from pulse_rl.errors import CorruptError, InvalidArgumentError, UnsupportedError
-from pulse_rl.records import TensorInfo
+from pulse_rl._records import TensorInfo
 
-FORMAT = "pulse-loco"
-VERSION = 1
+KIND = "loco"
+FORMAT = 1
 BUFFERS = ("theta", "momentum", "error")
 _FIELDS = {
     "place": str,
@@ -50,12 +50,12 @@ def check_state(
     state: Any, place: str, settings: Mapping[str, Any], own: Tensors, threads: int
 ) -> None:
     """Raises unless `state` is whole, and was saved by a rank in this `place`."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+    if not isinstance(state, Mapping) or state.get("kind") != KIND:
         raise InvalidArgumentError("this is not what LoCo.state_dict() returns")
-    if state.get("version") != VERSION:
+    if state.get("format") != FORMAT:
         raise UnsupportedError(
-            f"this is a LoCo state of format {state.get('version')!r}, and this build reads "
-            f"{VERSION}; upgrade PULSE"
+            f"this is a LoCo state of format {state.get('format')!r}, and this build reads "
+            f"{FORMAT}; upgrade PULSE"
         )
     for field, kind in _FIELDS.items():
         if not isinstance(state.get(field), kind) or (kind is int and state[field] < 0):

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from pulse_rl._arrays.array import HostBytes
+from pulse_rl._errors import InvalidArgumentError, PulseError, UnavailableError, error_class
 from pulse_rl._loco.link import Link
-from pulse_rl.errors import InvalidArgumentError, PulseError, UnavailableError, error_class
 
 Result = TypeVar("Result")
 # Looks at the notes of the group's ranks, by rank in the world, and raises if they disagree.

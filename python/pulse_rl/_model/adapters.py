@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.modules import bare_modules, module_weights
 from pulse_rl._model.weight import Derived, Weight, Workspace
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
 
 
 def has_adapter(model: object) -> bool:

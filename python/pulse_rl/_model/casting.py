@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pulse_rl._arrays.dtypes import WIDE_FLOATS, library_dtype
+from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._model.weight import Weight
-from pulse_rl.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     import torch

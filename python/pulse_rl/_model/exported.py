@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
+from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._model.saved_layout import SavedLayout
 from pulse_rl._model.weight import Weight
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import Tensor
+from pulse_rl._records import Tensor
 
 
 def exported_weights(

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import Tensor
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._records import Tensor
 
 _T = TypeVar("_T")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from pulse_rl._arrays.dtypes import library_dtype
-from pulse_rl.errors import InvalidArgumentError, NotFoundError
-from pulse_rl.records import PathLike
+from pulse_rl._errors import InvalidArgumentError, NotFoundError
+from pulse_rl._records import PathLike
 
 
 class Saveable(Protocol):

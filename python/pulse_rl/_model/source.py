@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from pulse_rl._arrays import is_torch_tensor
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.casting import Casting, main_dtype
 from pulse_rl._model.names import bare_pairs, bare_state, is_module
 from pulse_rl._model.side_files import transformers_files
 from pulse_rl._model.weight import Weight
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
-from pulse_rl.records import Weights
+from pulse_rl._records import Weights
 
 
 @dataclass

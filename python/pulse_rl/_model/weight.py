@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pulse_rl._arrays import is_distributed_tensor, is_torch_tensor, wrap
 from pulse_rl._arrays.dtypes import stored_dtype, stored_shape
-from pulse_rl.records import Tensor, TensorInfo
+from pulse_rl._records import Tensor, TensorInfo
 
 _T = TypeVar("_T")
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from pulse_rl import _core
-from pulse_rl.errors import CancelledError, InvalidArgumentError, UnavailableError
+from pulse_rl._errors import CancelledError, InvalidArgumentError, UnavailableError
 
 FOREGROUND = 0
 _CHANNELS = 3

@@ -8,7 +8,7 @@ from pulse_rl._arrays import is_distributed_tensor, wrap
 from pulse_rl._arrays.array import Array
 from pulse_rl._arrays.dtypes import byte_size, lane_bytes
 from pulse_rl._model.weight import Derived, Weight, Workspace
-from pulse_rl.records import Tensor, TensorInfo
+from pulse_rl._records import Tensor, TensorInfo
 
 
 @dataclass(frozen=True)

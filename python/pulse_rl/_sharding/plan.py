@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
 
 
 class Offer(NamedTuple):

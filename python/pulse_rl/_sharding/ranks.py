@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
+from pulse_rl._errors import InvalidArgumentError, PulseError, error_class
+from pulse_rl._records import TensorInfo
 from pulse_rl._sharding.gloo import FOREGROUND, GlooCollective
 from pulse_rl._sharding.placement import Part
 from pulse_rl._sharding.plan import Offer, assign
 from pulse_rl._sharding.team import Team
-from pulse_rl.errors import InvalidArgumentError, PulseError, error_class
-from pulse_rl.records import TensorInfo
 
 # A state dict does not say which tensors are buffers, but those that differ by rank are small.
 _SMALL_BYTES = 64 << 10

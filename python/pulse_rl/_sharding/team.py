@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from pulse_rl import _core
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._records import TensorInfo
 from pulse_rl._sharding.placement import Part, is_spread
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.records import TensorInfo
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

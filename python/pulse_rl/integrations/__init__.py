@@ -3,7 +3,9 @@
 Those that need a framework are in modules of its name: `transformers`, `trl` and `vllm`.
 """
 
+from pulse_rl.integrations._follower import Follower
 from pulse_rl.integrations._servers import EngineError
-from pulse_rl.integrations.follower import Follower
 
 __all__ = ["EngineError", "Follower"]
+
+EngineError.__module__ = Follower.__module__ = __name__

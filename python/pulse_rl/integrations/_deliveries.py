@@ -4,11 +4,12 @@ import json
 import os
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
 
-from pulse_rl.errors import (
+from pulse_rl._errors import (
     CancelledError,
     CorruptError,
     InvalidArgumentError,
@@ -17,10 +18,10 @@ from pulse_rl.errors import (
     UnsupportedError,
     error_class,
 )
+from pulse_rl._puller import Puller
+from pulse_rl._records import Arrival, PathLike, VersionInfo
+from pulse_rl._streams import log
 from pulse_rl.integrations._servers import EngineError, Server, VllmServer
-from pulse_rl.puller import Puller
-from pulse_rl.records import Arrival, PathLike, VersionInfo
-from pulse_rl.streams import log
 
 _STATUS_POLL_SECONDS = 0.05
 
@@ -138,7 +139,8 @@ class PluginDelivery:
             ranks = server.call_workers("pulse_status")
         if any(rank["staged"] is None for rank in ranks):
             raise EngineError(f"the server has lost version {version}, which it was staging")
-        return Arrival(**ranks[0]["staged"])
+        # The server may run a later release, which has more fields.
+        return Arrival(**{field.name: ranks[0]["staged"][field.name] for field in fields(Arrival)})
 
     def load(self, server: Server, info: VersionInfo) -> None:
         assert isinstance(server, VllmServer)

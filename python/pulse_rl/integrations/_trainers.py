@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.publisher import Publisher
-from pulse_rl.records import PathLike
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._publisher import Publisher
+from pulse_rl._records import PathLike
 
 
 class PublisherRecipe:
@@ -22,7 +22,7 @@ class PublisherRecipe:
     def open(self, tokenizer: object, **defaults: Any) -> Publisher:
         """The trainer's tokenizer is published too; the user's files win over its own."""
         options = defaults | self._options
-        files = options.pop("files", ())
+        files = options.pop("side_files", ())
         given = list(files) if isinstance(files, list | tuple) else [files]
         own: list[Any] = [tokenizer] if hasattr(tokenizer, "save_pretrained") else []
-        return Publisher(self._stream, files=own + given, **options)
+        return Publisher(self._stream, side_files=own + given, **options)

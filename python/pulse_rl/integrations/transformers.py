@@ -5,10 +5,12 @@ from typing import Any
 import torch.distributed
 from transformers import TrainerCallback
 
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._publisher import Publisher, Receipt
+from pulse_rl._records import PathLike
 from pulse_rl.integrations._trainers import PublisherRecipe
-from pulse_rl.publisher import Publisher, Receipt
-from pulse_rl.records import PathLike
+
+__all__ = ["PulseCallback"]
 
 
 class PulseCallback(TrainerCallback):  # type: ignore[misc]

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pulse_rl.errors import InvalidArgumentError, TimedOutError, UnsupportedError
+from pulse_rl._errors import InvalidArgumentError, TimedOutError, UnsupportedError
+from pulse_rl._publisher import Publisher, Receipt
+from pulse_rl._records import PathLike, Tensor
 from pulse_rl.integrations._servers import Client, EngineError, identify
 from pulse_rl.integrations._trainers import PublisherRecipe
-from pulse_rl.publisher import Publisher, Receipt
-from pulse_rl.records import PathLike, Tensor
+
+__all__ = ["PulseWeightTransfer"]
 
 _logger = logging.getLogger("pulse_rl")
 

@@ -51,10 +51,10 @@ void Courier::pull() {
   try {
     arrival = puller_->pull(options_.selector, cancel_);
   } catch (const Error&) {
-    status_.newest_version = puller_->newest_seen();
+    status_.newest_version = puller_->newest_version();
     throw;
   }
-  status_.newest_version = puller_->newest_seen();
+  status_.newest_version = puller_->newest_version();
   status_.checked = std::chrono::system_clock::now();
   if (arrival) {
     status_.folder_version = arrival->info.version;

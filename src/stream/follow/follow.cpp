@@ -1,4 +1,4 @@
-#include "pulse/follow.h"
+#include "stream/follow/follow.h"
 
 #include <algorithm>
 #include <cmath>

@@ -48,7 +48,7 @@ std::string json_line(const Delivery& delivery) {
   Json line;
   line["version"] = info.version;
   line["step"] = info.step;
-  line["bytes"] = arrival.bytes;
+  line["downloaded_bytes"] = arrival.downloaded_bytes;
   line["dense_bytes"] = info.counts.dense_bytes;
   line["changed"] = info.counts.changed;
   line["share_changed"] = info.counts.share_changed();
@@ -56,12 +56,11 @@ std::string json_line(const Delivery& delivery) {
   line["patches"] = arrival.patches;
   line["from_seed"] = arrival.from_seed;
   line["repaired"] = arrival.repaired;
-  Json& seconds = line["seconds"];
-  seconds["plan"] = rounded(arrival.plan);
-  seconds["download"] = rounded(arrival.download);
-  seconds["apply"] = rounded(arrival.apply);
-  seconds["commit"] = rounded(arrival.commit);
-  seconds["exec"] = rounded(delivery.command);
+  line["plan_seconds"] = rounded(arrival.plan);
+  line["download_seconds"] = rounded(arrival.download);
+  line["apply_seconds"] = rounded(arrival.apply);
+  line["commit_seconds"] = rounded(arrival.commit);
+  line["exec_seconds"] = rounded(delivery.command);
   line["lag_seconds"] = rounded(arrival.lag);
   line["stream_id"] = info.stream_id;
   line["digest"] = info.digest;
@@ -84,7 +83,7 @@ std::string status_json(const FollowerStatus& status, FollowerStatus::Time now) 
     json["digest"] = info.digest;
     json["stream_id"] = info.stream_id;
     json["lag_seconds"] = rounded(status.delivered->lag);
-    json["age_seconds"] = rounded(since_epoch - Seconds(static_cast<double>(info.time_ms) / 1e3));
+    json["age_seconds"] = rounded(since_epoch - Seconds(info.time.time_since_epoch()));
   }
   json["folder_version"] = or_null(status.folder_version);
   json["newest_version"] = or_null(status.newest_version);

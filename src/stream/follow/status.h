@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pulse/follow.h"
+#include "stream/follow/follow.h"
 
 namespace pulse {
 

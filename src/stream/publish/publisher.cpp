@@ -5,6 +5,7 @@
 
 #include "patch/checkpoint_notes.h"
 #include "patch/memory_weights.h"
+#include "stream/locations.h"
 #include "stream/publish/state.h"
 
 namespace pulse {

@@ -177,8 +177,8 @@ std::optional<Arrival> Puller::recall(const Cancel& cancel) {
   if (!self.folder) self.open();
   std::optional<TargetFolder::Record> record = self.folder->record();
   if (!self.held || !record) return std::nullopt;
-  Arrival arrival{{self.held->stream, self.held->version, self.held->step,
-                   std::strtoll(record->notes["time_ms"].c_str(), nullptr, 10)}};
+  const std::chrono::milliseconds time(std::strtoll(record->notes["time_ms"].c_str(), nullptr, 10));
+  Arrival arrival{{self.held->stream, self.held->version, self.held->step, UnixTime(time)}};
   VersionInfo& info = arrival.info;
   info.signer = record->notes["signer"];
   const Trust& trust = self.watcher.options().trust;
@@ -201,6 +201,6 @@ std::optional<Arrival> Puller::recall(const Cancel& cancel) {
   return arrival;
 }
 
-std::optional<uint64_t> Puller::newest_seen() const { return impl_->watcher.newest_seen(); }
+std::optional<uint64_t> Puller::newest_version() const { return impl_->watcher.newest_seen(); }
 
 }  // namespace pulse

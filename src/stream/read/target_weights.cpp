@@ -5,8 +5,8 @@
 
 namespace pulse {
 
-std::vector<size_t> match_target(const Layout& layout, const std::vector<const TensorInfo*>& infos,
-                                 bool partial) {
+std::vector<size_t> match_target(const Layout& layout,
+                                 const std::vector<const TensorInfo*>& infos) {
   std::vector<size_t> tensors;
   std::vector<bool> covered(layout.tensors().size());
   std::set<std::string_view> names;
@@ -28,7 +28,7 @@ std::vector<size_t> match_target(const Layout& layout, const std::vector<const T
     covered[*tensor] = true;
     tensors.push_back(*tensor);
   }
-  for (size_t tensor = 0; tensor < covered.size() && !partial; ++tensor) {
+  for (size_t tensor = 0; tensor < covered.size(); ++tensor) {
     if (covered[tensor]) continue;
     fail(Code::kInvalidArgument, "the target lacks tensor {}, which the version has",
          quote(layout.tensors()[tensor].name));
@@ -47,7 +47,7 @@ TargetWeights::TargetWeights(LayoutPtr layout, const std::vector<TargetTensor>& 
     known.push_back(&given);
     infos.push_back(&given.info);
   }
-  const std::vector<size_t> tensors = match_target(*layout_, infos, false);
+  const std::vector<size_t> tensors = match_target(*layout_, infos);
   for (size_t i = 0; i < known.size(); ++i) {
     TargetTensor& chosen = tensors_[tensors[i]];
     if (chosen.info.name != layout_->tensors()[tensors[i]].name || chosen.info.name.empty())

@@ -72,7 +72,7 @@ bool Update::Impl::builds_on_engine(size_t tensor) const {
 }
 
 const Arrival& Update::arrival() const { return impl_->arrival; }
-const std::vector<TensorInfo>& Update::tensors() const { return impl_->layout->tensors(); }
+const std::vector<TensorInfo>& Update::layout() const { return impl_->layout->tensors(); }
 const Aliases& Update::aliases() const { return impl_->layout->aliases(); }
 Update::Change Update::change(size_t tensor) const { return impl_->live(tensor).changes[tensor]; }
 
@@ -86,7 +86,7 @@ SideFiles Update::side_files() const {
 
 SparseChanges Update::changes(size_t tensor, uint64_t begin, uint64_t end) const {
   const Impl::Source& source = impl_->live(tensor);
-  const TensorInfo& info = tensors()[tensor];
+  const TensorInfo& info = layout()[tensor];
   const uint64_t size = impl_->layout->bytes(tensor);
   if (begin > end || end > size || (begin % kCellBytes != 0 && begin != size) ||
       (end % kCellBytes != 0 && end != size)) {
@@ -116,7 +116,7 @@ void Update::read(size_t tensor, uint64_t offset, MutableByteView out) const {
     fail(Code::kInvalidArgument,
          "tensor {} cannot be read: the subscriber has no mirror, and the old weights are not at "
          "hand",
-         quote(tensors()[tensor].name));
+         quote(layout()[tensor].name));
   }
   impl_->layout->check_range(tensor, offset, out.size());
   if (out.empty()) return;

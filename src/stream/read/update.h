@@ -37,9 +37,8 @@ class TargetWeights final : public Weights {
 };
 
 // For each of `infos`, the layout's tensor that it is, or is an alias of. Throws kInvalidArgument
-// if one is unknown or of another type, or, unless `partial`, if a tensor is missing.
-std::vector<size_t> match_target(const Layout& layout, const std::vector<const TensorInfo*>& infos,
-                                 bool partial);
+// if one is unknown or of another type, or if a tensor is missing.
+std::vector<size_t> match_target(const Layout& layout, const std::vector<const TensorInfo*>& infos);
 
 struct Update::Impl {
   // What goes when the subscriber stages again.

@@ -20,13 +20,13 @@ struct Writes {
 };
 
 Writes plan_writes(const Update& update, const Layout& layout,
-                   std::span<const MutableTensorView> target, bool partial) {
+                   std::span<const MutableTensorView> target) {
   std::vector<const TensorInfo*> infos;
   for (const MutableTensorView& view : target) {
     check_tensor_size(view.info, view.data.size());
     infos.push_back(&view.info);
   }
-  const std::vector<size_t> tensors = match_target(layout, infos, partial);
+  const std::vector<size_t> tensors = match_target(layout, infos);
   std::vector<Destination> all;
   std::map<size_t, const uint8_t*> own_address;
   for (size_t i = 0; i < target.size(); ++i) {
@@ -196,15 +196,15 @@ class Writer {
 
 }  // namespace
 
-void Update::apply_to(std::span<const MutableTensorView> target, bool partial) {
+void Update::apply_to(std::span<const MutableTensorView> target) {
   const Source& source = impl_->live();
-  const Writes writes = plan_writes(*this, *impl_->layout, target, partial);
+  const Writes writes = plan_writes(*this, *impl_->layout, target);
   const Writer writer(*this, *impl_, writes);
   writer.check();
   // From the first write to the commit, the engine holds no version.
   source.engine->holds.reset();
   writer.write();
-  if (!partial) commit();
+  commit();
 }
 
 }  // namespace pulse

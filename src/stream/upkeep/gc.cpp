@@ -22,8 +22,8 @@ class Collection {
  public:
   Collection(const Stream& stream, const GcOptions& options, const RunOptions& run)
       : history_(stream, {}, run.cancel), options_(options), run_(run), head_(history_.head()) {
-    report_.head = head_->version;
-    report_.policy = policy_of(*head_, options);
+    report_.newest_version = head_->version;
+    report_.retention = policy_of(*head_, options);
     // In this order: an announcement that is missed here is made by a collector that sees these
     // pins.
     pins_ = read_pins(history_, head_->stream);
@@ -66,7 +66,7 @@ class Collection {
   void choose_kept() {
     const Kept::Reliable reliable = [this](const Leg& leg) { return is_reliable(leg); };
     const uint64_t head = head_->version;
-    const uint64_t window = std::min(report_.policy.versions.value_or(UINT64_MAX), head + 1);
+    const uint64_t window = std::min(report_.retention.versions.value_or(UINT64_MAX), head + 1);
     floor_ = kept_.add(history_, head + 1 - window, head, reliable);
     for (const auto& [name, pin] : pins_) {
       if (pin.version < floor_) kept_.add(history_, pin.version, pin.version, reliable);
@@ -75,7 +75,7 @@ class Collection {
     const std::vector<uint64_t> newest_first(inventory_.records.rbegin(),
                                              inventory_.records.rend());
     for (const uint64_t version : newest_first) {
-      if (anchors == report_.policy.anchors || floor_ == 0) break;
+      if (anchors == report_.retention.anchors || floor_ == 0) break;
       if (!recorded_copy(version) || announced_.anchors.contains(version)) continue;
       if (history_.manifest(version)->full() && announced_.patches.contains(version)) continue;
       ++anchors;

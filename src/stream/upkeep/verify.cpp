@@ -1,4 +1,5 @@
 #include "patch/checkpoint_notes.h"
+#include "stream/locations.h"
 #include "stream/mirror_move.h"
 #include "stream/upkeep/claims.h"
 #include "tensor/file_names.h"
@@ -25,7 +26,7 @@ class Audit {
     for (uint64_t version = 0; version <= head_; ++version) {
       history_.read_ahead_up(version, 0, head_);
       visit(version);
-      run_.observer.progress({"verify", check_.bytes, 0});
+      run_.observer.progress({"verify", check_.downloaded_bytes, 0});
     }
     return check_;
   }
@@ -128,7 +129,7 @@ class Audit {
                    quiet_);
       settle_mirror(mirror_, replay.layout(), crcs, Position::of(*last_));
     }
-    check_.bytes += download.bytes();
+    check_.downloaded_bytes += download.bytes();
   }
 
   // For a patch whose base could not be rebuilt.
@@ -136,7 +137,7 @@ class Audit {
     passes([&] {
       with_context(fmt::format("the patch of version {}", manifest.version),
                    [&] { check_patch_objects(history_.stream().access(), manifest, run_.cancel); });
-      check_.bytes += manifest.data.bytes;
+      check_.downloaded_bytes += manifest.data.bytes;
     });
   }
 

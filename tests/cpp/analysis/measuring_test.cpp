@@ -1,9 +1,9 @@
 // The parts that read weights. tests/e2e compares their statistics with NumPy's.
+#include "analysis/analysis.h"
 #include "analysis/float_grid.h"
 #include "analysis/layer_kind.h"
 #include "analysis/sample.h"
 #include "codec/kernels.h"
-#include "pulse/analysis.h"
 #include "support/models.h"
 
 namespace pulse::testing {

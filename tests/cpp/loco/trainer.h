@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/bytes.h"
-#include "pulse/loco.h"
+#include "loco/replica.h"
 
 // A replica with a made-up model, for the tests and the fuzzer. Its numbers are the same
 // everywhere.

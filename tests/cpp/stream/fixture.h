@@ -18,7 +18,7 @@ inline std::vector<TargetTensor> target_of(const Model& model) {
 
 inline Model contents(const Update& update) {
   Model model;
-  for (const TensorInfo& info : update.tensors()) {
+  for (const TensorInfo& info : update.layout()) {
     Bytes data(info.bytes());
     update.read(model.size(), 0, data);
     model.push_back({info, std::move(data)});

@@ -98,8 +98,8 @@ TEST_F(Trusting, AFolderIsRecalledOnlyIfWholeAndTrusted) {
   const VersionInfo pulled = Puller(stream_, folder).pull()->info;
   store_->requests = 0;
   const VersionInfo recalled = Puller(stream_, folder, {trust_}).recall().value().info;
-  EXPECT_EQ(std::tie(recalled.version, recalled.digest, recalled.time_ms),
-            std::tie(pulled.version, pulled.digest, pulled.time_ms));
+  EXPECT_EQ(std::tie(recalled.version, recalled.digest, recalled.time),
+            std::tie(pulled.version, pulled.digest, pulled.time));
   EXPECT_FALSE(Puller(stream_, folder, {{{other_.public_key()}}}).recall());
   EXPECT_FALSE(Puller(stream_, folder, {{{}, "00"}}).recall());
   flip_bit(folder / "model.safetensors");

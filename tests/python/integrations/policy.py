@@ -73,7 +73,7 @@ class Policy:
         self.versions = []
         self._generator = torch.Generator().manual_seed(seed)
         files = {"config.json": json.dumps(config).encode()}
-        self._publisher = pulse_rl.Publisher(stream, **{"files": files} | options)
+        self._publisher = pulse_rl.Publisher(stream, **{"side_files": files} | options)
 
     def publish(self):
         self.versions.append({name: tensor.clone() for name, tensor in self.weights.items()})

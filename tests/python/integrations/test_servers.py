@@ -168,7 +168,7 @@ def test_only_a_trusted_signature_is_served(engine, follow, stream, tmp_path):
 
 @pytest.mark.parametrize("kind", [kind for kind in ALL if kind != "mock_vllm_with_plugin"])
 def test_an_adapter_is_refused(engine, follow, stream):
-    with Policy(stream, files={"adapter_config.json": b"{}"}) as policy:
+    with Policy(stream, side_files={"adapter_config.json": b"{}"}) as policy:
         policy.step()
     with pytest.raises(pulse_rl.UnsupportedError, match="merge_adapters"):
         follow().sync()

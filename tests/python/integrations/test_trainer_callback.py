@@ -39,7 +39,7 @@ def test_the_start_each_due_step_and_the_end_are_published(stream, tmp_path, eve
 
 
 def test_the_tokenizer_and_the_users_files_travel_too(stream, tmp_path):
-    callback = PulseCallback(stream, files={"chat_template.jinja": b"ours"})
+    callback = PulseCallback(stream, side_files={"chat_template.jinja": b"ours"})
     tiny_trainer(tmp_path, [callback], max_steps=1).train()
     pulse_rl.pull(stream, tmp_path / "pulled")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "pulled")

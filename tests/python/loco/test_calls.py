@@ -31,7 +31,7 @@ def test_dense_mode_is_pytorchs_nesterov_step():
     inner = torch.optim.SGD(model.parameters(), lr=1)
     theta = torch.zeros(50)
     outer = torch.optim.SGD([theta], lr=0.7, momentum=0.9, nesterov=True)
-    with pulse_rl.LoCo(model, inner, 1, mode="dense"):
+    with pulse_rl.LoCo(model, inner, sync_every=1, mode="dense"):
         for _ in range(5):
             model[0].grad = theta.grad = torch.randn(50)
             inner.step()
@@ -111,7 +111,7 @@ def test_calls_in_the_wrong_place_are_refused():
     ("spoil", "kind", "words"),
     [
         (lambda state: state.clear(), InvalidArgumentError, "not what LoCo.state_dict"),
-        (lambda state: state.update(version=2), UnsupportedError, "upgrade"),
+        (lambda state: state.update(format=2), UnsupportedError, "upgrade"),
         (lambda state: state.pop("rounds"), CorruptError, "no valid 'rounds'"),
         (lambda state: state["momentum"].pop("1.bias"), InvalidArgumentError, "another model"),
         (lambda state: state["error"]["1.bias"].add_(1), CorruptError, "error fails its digest"),
@@ -147,7 +147,7 @@ def test_a_subclass_that_calls_super_takes_one_step():
     model = new_model()
     new_optimizer(model)  # PyTorch hooks a class when the first of its kind is made.
     optimizer = Subclass(model.parameters())
-    with pulse_rl.LoCo(model, optimizer, 4) as loco:
+    with pulse_rl.LoCo(model, optimizer, sync_every=4) as loco:
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
         for _ in range(5):

@@ -183,7 +183,7 @@ def test_cuda_models_match_plain_pytorch():
 def run_large(rank):
     model = torch.nn.ParameterList([torch.ones(5), torch.ones(4100, 4100).t(), torch.ones(7)])
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    with pulse_rl.LoCo(model, optimizer, 1, mode="paper", outer_lr=1, outer_momentum=0):
+    with pulse_rl.LoCo(model, optimizer, sync_every=1, mode="paper", outer_lr=1, outer_momentum=0):
         for parameter in model:
             parameter.grad = torch.zeros_like(parameter)
             parameter.grad[-1] = -1 - rank

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from pulse_rl.rl.settings import SettingError
-from pulse_rl.rl.tasks import Problem
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
-from pulse_rl.rl.tasks.split import split_problems
+from pulse_rl._rl.settings import SettingError
+from pulse_rl._rl.tasks import Problem
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.tasks.split import split_problems
 
 
 @pytest.mark.parametrize(

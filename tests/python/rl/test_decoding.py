@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers
 
-from pulse_rl.rl.decoding import log_probabilities, padded, predict_responses
-from pulse_rl.rl.rollouts import Sampler
-from pulse_rl.rl.settings import SamplingSettings
-from pulse_rl.rl.tasks import Problem
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.decoding import log_probabilities, padded, predict_responses
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.settings import SamplingSettings
+from pulse_rl._rl.tasks import Problem
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 from .tiny_policy import SHAPE, tiny_config, tiny_tokenizer
 

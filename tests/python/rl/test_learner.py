@@ -8,15 +8,15 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from pulse_rl import PulseError
-from pulse_rl.rl.decoding import padded
-from pulse_rl.rl.learner import Learner
-from pulse_rl.rl.loss import advantages
-from pulse_rl.rl.policy import Policy
-from pulse_rl.rl.rollouts import Sampler
-from pulse_rl.rl.settings import GrpoSettings, ModelSettings, SamplingSettings
-from pulse_rl.rl.tasks import Score
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
-from pulse_rl.rl.train.batches import sample_batch
+from pulse_rl._rl.decoding import padded
+from pulse_rl._rl.learner import Learner
+from pulse_rl._rl.loss import advantages
+from pulse_rl._rl.policy import Policy
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.settings import GrpoSettings, ModelSettings, SamplingSettings
+from pulse_rl._rl.tasks import Score
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.train.batches import sample_batch
 
 from .tiny_policy import save_tiny_policy
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, MambaConfig
 
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.rl.proof import (
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._rl.proof import (
     PROOF_BYTES_PER_TOKEN,
     Claim,
     Errors,
@@ -18,11 +18,11 @@ from pulse_rl.rl.proof import (
     judge,
     make_proof,
 )
-from pulse_rl.rl.replay import replay
-from pulse_rl.rl.rollouts import Sampler
-from pulse_rl.rl.settings import SamplingSettings
-from pulse_rl.rl.tasks import Problem
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.replay import replay
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.settings import SamplingSettings
+from pulse_rl._rl.tasks import Problem
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 from reference import proofs
 
 from .tiny_policy import SHAPE, TOKENS, tiny_config, tiny_tokenizer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from pulse_rl.errors import DeniedError, InvalidArgumentError, PulseError
+from pulse_rl._errors import DeniedError, InvalidArgumentError, PulseError
 
 _Field = TypeVar("_Field")
 

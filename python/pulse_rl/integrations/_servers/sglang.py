@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pulse_rl.errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
 from pulse_rl.integrations._servers.client import Client
 from pulse_rl.integrations._servers.server import InFlight, ServerState
 

@@ -7,6 +7,8 @@ use the backend.
 import json
 from typing import Any
 
+__all__ = ["register"]
+
 BACKEND = "pulse"
 
 
@@ -19,7 +21,7 @@ def register() -> None:
         return  # A release that has no weight transfer must still start.
     if hasattr(WorkerBase, "pulse_stage"):
         return
-    WeightTransferEngineFactory.register_engine(BACKEND, f"{__name__}.engine", "PulseEngine")
+    WeightTransferEngineFactory.register_engine(BACKEND, f"{__name__}._engine", "PulseEngine")
     # vLLM's own calls neither stage outside a pause nor return anything, and a server has room for
     # only one --worker-extension-cls, which is the user's.
     WorkerBase.pulse_stage = pulse_stage

@@ -22,12 +22,12 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, reloads_directly
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
-from pulse_rl.errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._records import SparseChange, TensorInfo
+from pulse_rl._update import Update
 from pulse_rl.integrations._servers import EngineError
 from pulse_rl.integrations.vllm._checksum import checksum
 from pulse_rl.integrations.vllm._staging import Changes, Staged
-from pulse_rl.records import SparseChange, TensorInfo
-from pulse_rl.update import Update
 
 # Under vLLM's logger, whose handler is the only one in a worker.
 logger = logging.getLogger("vllm.pulse")
@@ -219,7 +219,7 @@ def _spoil(name: str, tensor: torch.Tensor) -> SparseChange:
     indices = indices[~flat[indices].isnan()]
     values = flat[indices]
     flat[indices] = torch.where(values == 0.5, 0.25, 0.5).to(flat.dtype)
-    return SparseChange(name, tuple(tensor.shape), indices, values)
+    return SparseChange(name=name, shape=tuple(tensor.shape), indices=indices, values=values)
 
 
 def _batches(changes: list[SparseChange]) -> Iterator[list[SparseChange]]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from pulse_rl.errors import CancelledError
+from pulse_rl._errors import CancelledError
+from pulse_rl._records import SparseChange
+from pulse_rl._subscriber import Subscriber
+from pulse_rl._update import Update
 from pulse_rl.integrations._deliveries import refuse_adapter
-from pulse_rl.records import SparseChange
-from pulse_rl.subscriber import Subscriber
-from pulse_rl.update import Update
 
 # The caller has seen the version, but this machine's view of the store may lag.
 _APPEAR_SECONDS = 60.0
@@ -53,7 +53,7 @@ class Stager:
             self._subscriber.close()
             raise CancelledError("the engine was shut down")
         update = self._subscriber.stage(version=version, timeout=_APPEAR_SECONDS)
-        refuse_adapter(update.files())
+        refuse_adapter(update.side_files())
         changes: Changes = {}
         for name, parts in groupby(update.changes(framework="torch"), lambda part: part.name):
             changes[name] = _join([part for part in parts if isinstance(part, SparseChange)])
@@ -70,4 +70,4 @@ def _join(parts: list[SparseChange]) -> SparseChange | None:
         return None
     index_type = torch.int32 if prod(shape) <= 2**31 else torch.int64
     indices = torch.cat([part.indices.to(index_type) for part in parts])
-    return SparseChange(name, shape, indices, values)
+    return SparseChange(name=name, shape=shape, indices=indices, values=values)

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 
 import pulse_rl
 from pulse_rl import _core
-from pulse_rl.rl.nodes import layout
-from pulse_rl.rl.nodes.bucket import Bucket
-from pulse_rl.rl.nodes.config import load_config
-from pulse_rl.rl.nodes.training.trainer import Trainer
-from pulse_rl.rl.nodes.validating.validator import Validator
-from pulse_rl.rl.nodes.verdicts import Scores, read_verdict
-from pulse_rl.rl.nodes.windows import WindowFeed
-from pulse_rl.rl.nodes.worker import Worker
+from pulse_rl._rl.nodes import layout
+from pulse_rl._rl.nodes.bucket import Bucket
+from pulse_rl._rl.nodes.config import load_config
+from pulse_rl._rl.nodes.training.trainer import Trainer
+from pulse_rl._rl.nodes.validating.validator import Validator
+from pulse_rl._rl.nodes.verdicts import Scores, read_verdict
+from pulse_rl._rl.nodes.windows import WindowFeed
+from pulse_rl._rl.nodes.worker import Worker
 
 SMALL_RUN = {
     "bucket": "bucket",

@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import pytest
 
-from pulse_rl.rl.nodes import layout
-from pulse_rl.rl.nodes.records import sign
-from pulse_rl.rl.nodes.uploads import Upload, max_upload_bytes, pack, sha256
+from pulse_rl._rl.nodes import layout
+from pulse_rl._rl.nodes.records import sign
+from pulse_rl._rl.nodes.uploads import Upload, max_upload_bytes, pack, sha256
 
 from .cluster import Cluster
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from pulse_rl.rl.nodes.layout import Slot
-from pulse_rl.rl.nodes.settings import BufferSettings
-from pulse_rl.rl.nodes.training.buffer import GroupId, ReplayBuffer
+from pulse_rl._rl.nodes.layout import Slot
+from pulse_rl._rl.nodes.settings import BufferSettings
+from pulse_rl._rl.nodes.training.buffer import GroupId, ReplayBuffer
 
 
 def groups(window, count):

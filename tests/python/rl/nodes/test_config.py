@@ -8,9 +8,9 @@ import pytest
 
 import pulse_rl
 from pulse_rl.__main__ import main
-from pulse_rl.errors import InvalidArgumentError
-from pulse_rl.rl.nodes.config import load_config
-from pulse_rl.rl.nodes.settings import RunSettings
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._rl.nodes.config import load_config
+from pulse_rl._rl.nodes.settings import RunSettings
 
 MANUAL = (Path(__file__).parents[4] / "docs" / "nodes.md").read_text()
 EXAMPLE = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]

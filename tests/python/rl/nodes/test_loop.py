@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pulse_rl
-from pulse_rl.errors import FencedError, InvalidArgumentError, StreamReplacedError, UntrustedError
-from pulse_rl.rl.nodes.config import load_config
-from pulse_rl.rl.nodes.local_folder import prepare_folder
-from pulse_rl.rl.nodes.training import schedule
-from pulse_rl.rl.nodes.training.used_groups import read_used_groups
-from pulse_rl.rl.nodes.uploads import pack
+from pulse_rl._errors import FencedError, InvalidArgumentError, StreamReplacedError, UntrustedError
+from pulse_rl._rl.nodes.config import load_config
+from pulse_rl._rl.nodes.local_folder import prepare_folder
+from pulse_rl._rl.nodes.training import schedule
+from pulse_rl._rl.nodes.training.used_groups import read_used_groups
+from pulse_rl._rl.nodes.uploads import pack
 
 from ..tiny_policy import save_tiny_policy, tiny_config
 from .cluster import wait_until
@@ -164,7 +164,7 @@ def test_a_restarted_trainer_goes_on_from_its_checkpoint(cluster):
 
 
 def test_a_trainer_with_no_checkpoint_goes_on_from_the_bucket(cluster):
-    cluster.settings["trainer.checkpoint_every"] = 0
+    cluster.settings["trainer.save_every"] = 0
     cluster.start("trainer", "validator", "worker")
     cluster.run_windows(2)
     cluster.stop("trainer")

@@ -14,7 +14,7 @@ import pytest
 import torch_processes  # noqa: F401 (it has the fork server import PyTorch)
 
 from pulse_rl.__main__ import main
-from pulse_rl.rl.nodes import layout
+from pulse_rl._rl.nodes import layout
 
 from .cluster import wait_until
 
@@ -33,7 +33,7 @@ class Role:
 
     def __init__(self, cluster, name):
         file, key = cluster.config().file, cluster.key_file(name)
-        self.arguments = [name.split()[0], str(file), f"--key={key}", "--json", "--log=debug"]
+        self.arguments = [name.split()[0], str(file), f"--key={key}", "--json", "--log-level=debug"]
         self.stem, self.logs = cluster.folder / name, []
 
     def start(self):
@@ -53,7 +53,7 @@ class Role:
 def roles(cluster):
     # No window closes, so every upload must get a verdict, and every used group could come back.
     cluster.settings |= {"windows.open": 128, "windows.keep": 256, "windows.groups": 2}
-    cluster.settings |= {"poll": 0.05, "buffer.uses": 2, "trainer.checkpoint_every": 3}
+    cluster.settings |= {"poll": 0.05, "buffer.uses": 2, "trainer.save_every": 3}
     made = {name: Role(cluster, name) for name in ("trainer", "validator", "worker 1", "worker 2")}
     for role in made.values():
         role.start()
@@ -167,5 +167,5 @@ def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", *PULSE_RL[1:], "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in done.stdout for name in ("trainer", "worker", "validator", "local"))
-    assert "pulse_rl.rl.nodes.local" in done.stderr
+    assert "pulse_rl._rl.nodes.local" in done.stderr
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

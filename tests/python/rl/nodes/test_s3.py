@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import servers
-from pulse_rl.errors import DeniedError
-from pulse_rl.rl.nodes import layout
+from pulse_rl._errors import DeniedError
+from pulse_rl._rl.nodes import layout
 
 from .cluster import wait_until
 

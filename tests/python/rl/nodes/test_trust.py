@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from pulse_rl.rl.nodes import layout
-from pulse_rl.rl.nodes.records import sign
-from pulse_rl.rl.nodes.settings import ValidatorSettings
-from pulse_rl.rl.nodes.uploads import pack, sha256
-from pulse_rl.rl.nodes.validating.checker import Checker
-from pulse_rl.rl.nodes.validating.downloader import Download
-from pulse_rl.rl.nodes.verdicts import add_up
-from pulse_rl.rl.rollouts import Rollout, ScoredGroup
-from pulse_rl.rl.tasks import Score
-from pulse_rl.rl.tolerances import Tolerances
+from pulse_rl._rl.nodes import layout
+from pulse_rl._rl.nodes.records import sign
+from pulse_rl._rl.nodes.settings import ValidatorSettings
+from pulse_rl._rl.nodes.uploads import pack, sha256
+from pulse_rl._rl.nodes.validating.checker import Checker
+from pulse_rl._rl.nodes.validating.downloader import Download
+from pulse_rl._rl.nodes.verdicts import add_up
+from pulse_rl._rl.rollouts import Rollout, ScoredGroup
+from pulse_rl._rl.tasks import Score
+from pulse_rl._rl.tolerances import Tolerances
 
 from .cluster import wait_until
 

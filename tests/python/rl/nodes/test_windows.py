@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from pulse_rl.rl.nodes.layout import Slot
-from pulse_rl.rl.nodes.settings import WindowSettings
-from pulse_rl.rl.nodes.training.schedule import Schedule
-from pulse_rl.rl.nodes.windows import Rules, Window
+from pulse_rl._rl.nodes.layout import Slot
+from pulse_rl._rl.nodes.settings import WindowSettings
+from pulse_rl._rl.nodes.training.schedule import Schedule
+from pulse_rl._rl.nodes.windows import Rules, Window
 
 RULES = Rules("arithmetic", "", 24, 1000, "bf16", 8, 4, 3, 1.0, 1)
 WINDOW = Window("run", 5, 0, 5, "", 10, ("a", "b", "c"), (), "nonce", RULES)

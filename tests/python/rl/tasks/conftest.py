@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from pulse_rl.rl.settings import TaskSettings
-from pulse_rl.rl.tasks import load_task
+from pulse_rl._rl.settings import TaskSettings
+from pulse_rl._rl.tasks import load_task
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pulse_rl.rl.tasks import Problem, Score
+from pulse_rl._rl.tasks import Problem, Score
 
 TESTS = [f"assert twice({n}) == {2 * n}" for n in (1, 2, 3, 4)]
 RIGHT = "def twice(n):\n    return 2 * n"

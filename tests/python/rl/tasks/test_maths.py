@@ -3,7 +3,7 @@
 import pytest
 
 from pulse_rl import UnavailableError
-from pulse_rl.rl.tasks import Problem, Score
+from pulse_rl._rl.tasks import Problem, Score
 
 THOUGHT = "<reasoning>Halve one.</reasoning>\n"
 HALF = Problem("?", r"\frac{1}{2}")

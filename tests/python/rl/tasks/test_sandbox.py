@@ -6,8 +6,8 @@ import textwrap
 import pytest
 
 from pulse_rl import UnavailableError, UnsupportedError
-from pulse_rl.rl.settings import TaskSettings
-from pulse_rl.rl.tasks.sandbox import Outcome, Program, Sandbox
+from pulse_rl._rl.settings import TaskSettings
+from pulse_rl._rl.tasks.sandbox import Outcome, Program, Sandbox
 
 
 @pytest.fixture(scope="module")

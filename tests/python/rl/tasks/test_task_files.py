@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from pulse_rl import CorruptError, InvalidArgumentError, NotFoundError
-from pulse_rl.rl.settings import TaskSettings
-from pulse_rl.rl.tasks import load_task
+from pulse_rl._rl.settings import TaskSettings
+from pulse_rl._rl.tasks import load_task
 
 MATH = [
     {"problem": "Halve π.", "type": "Geometry", "solution": r"It is $\boxed{\frac{\pi}{2}}$."},

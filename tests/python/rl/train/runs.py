@@ -12,7 +12,7 @@ UNREPEATABLE = {"seconds", "version", "patch_bytes"}
 
 
 def arguments(model, out, *flags):
-    return ["train", f"--model={model}", f"--out={out}", *SMALL, *map(str, flags)]
+    return ["train", f"--model={model}", f"--output={out}", *SMALL, *map(str, flags)]
 
 
 def train(model, out, *flags):

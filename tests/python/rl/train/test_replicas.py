@@ -13,7 +13,7 @@ from pulse_rl.__main__ import main
 from .runs import arguments, checkpoints, logged, weights
 
 PROGRAM = Path(__file__).with_name("replica.py")
-FLAGS = ["--steps=8", "--sync-every=4", "--save-every=3", "--keep=0", "--lr=1e-5"]
+FLAGS = ["--steps=8", "--sync-every=4", "--save-every=3", "--keep-checkpoints=0", "--lr=1e-5"]
 
 
 def train_two(model, out, *flags):
@@ -35,7 +35,7 @@ def test_replicas_train_apart_and_end_each_round_equal(unbroken):
     assert weights(first, 8) == weights(second, 8)
     rounds = [line for line in logged(second) if "loco_round" in line]
     assert [(line["step"], line["loco_round"]) for line in rounds] == [(4, 1), (8, 2)]
-    assert 0 < rounds[-1]["loco_sent_share"] < 1
+    assert 0 < rounds[-1]["loco_share_sent"] < 1
 
 
 def test_rank_0_publishes_each_round(unbroken):

@@ -8,8 +8,8 @@ import pytest
 
 import pulse_rl
 from pulse_rl.__main__ import main
-from pulse_rl.rl.learner import Learner
-from pulse_rl.rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.learner import Learner
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
 from .runs import arguments, checkpoints, logged, train, weights
 
@@ -52,7 +52,7 @@ def test_a_crashed_run_resumes_bit_for_bit(model, tmp_path, monkeypatch, precisi
     with (out / "log.jsonl").open("a") as log:
         log.write('{"step": 7, "rew')
 
-    assert main(["train", f"--out={out}"]) == 0
+    assert main(["train", f"--output={out}"]) == 0
 
     assert logged(out) == unbroken
     assert weights(out, 10) == weights(tmp_path / "unbroken", 10)
@@ -98,7 +98,7 @@ def test_a_store_that_breaks_costs_no_step(model, tmp_path, monkeypatch, stream)
     stream.unlink()
     hidden.rename(stream)
     monkeypatch.chdir(out)  # The stream's name was relative to another folder.
-    assert main(["train", "--out=."]) == 0
+    assert main(["train", "--output=."]) == 0
     assert [line["step"] for line in logged(out)] == list(range(9))
     assert pulse_rl.log(stream)[-1].step == 8
 
@@ -162,7 +162,7 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_log(model, finished, cap
 
 
 def test_other_problems_are_refused(model, finished, monkeypatch, capsys):
-    monkeypatch.setattr("pulse_rl.rl.train.command.load_task", lambda _: Arithmetic(11))
+    monkeypatch.setattr("pulse_rl._rl.train.command.load_task", lambda _: Arithmetic(11))
     assert main(arguments(model, finished, "--steps=3")) == 2
     assert "the problems are not those" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 import pulse_rl
 from pulse_rl.__main__ import main
-from pulse_rl.rl.train.streaming import Streaming
+from pulse_rl._rl.train.streaming import Streaming
 
 from ..tiny_policy import SHAPE, save_tiny_policy
 from .runs import arguments, checkpoints, logged, train, weights
@@ -77,7 +77,9 @@ def test_reuse_trains_on_each_batch_again(model, tmp_path):
 
 
 def test_schedules(model, tmp_path):
-    lines = train(model, tmp_path, "--steps=7", "--eval-every=3", "--save-every=2", "--keep=3")
+    lines = train(
+        model, tmp_path, "--steps=7", "--eval-every=3", "--save-every=2", "--keep-checkpoints=3"
+    )
     assert [line["step"] for line in lines if "pass_at_1" in line] == [0, 3, 6, 7]
     assert checkpoints(tmp_path) == [4, 6, 7]
 

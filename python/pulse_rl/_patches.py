@@ -1,0 +1,116 @@
+"""Patches between two sets of weights, in memory or in files."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from pulse_rl import _core
+from pulse_rl._arrays import wrap
+from pulse_rl._arrays.array import Array, Memory
+from pulse_rl._errors import InvalidArgumentError, WrongBaseError
+from pulse_rl._model.casting import Casting
+from pulse_rl._model.source import own_weights, read_source, split_ties
+from pulse_rl._model.weight import Weight, Workspace
+from pulse_rl._options import check_counts
+from pulse_rl._records import CheckpointInfo, Codec, PatchInfo, PathLike, TensorInfo, Weights
+from pulse_rl._target import target_array
+
+Patch = bytes | bytearray | memoryview
+
+
+def diff(
+    before: Weights,
+    after: Weights,
+    *,
+    codec: Codec = "context",
+    sha256: bool = False,
+    threads: int = 0,
+) -> bytes:
+    """The patch from `before` to `after`. Nothing is cast, and a tie in both is sent once.
+
+    Tensors that are strided or on a GPU are copied to the host, all at once.
+    """
+    check_counts(threads=threads)
+    old, new = own_weights(before), own_weights(after)
+    ties = split_ties(old)[1]
+    if ties != split_ties(new)[1]:
+        ties = {}
+    one, other = (_views(w for n, w in side.items() if n not in ties) for side in (old, new))
+    return _core.diff(one, other, codec, sha256, threads)
+
+
+def apply(patch: Patch, target: Weights, *, threads: int = 0) -> None:
+    """Patches `target` in place: it ends exactly as the patch's writer had it, or untouched.
+
+    Raises WrongBaseError if the patch was made for other weights.
+    """
+    check_counts(threads=threads)
+    data = np.frombuffer(patch, np.uint8)
+    weights = own_weights(target)
+    arrays = {name: target_array(weight) for name, weight in weights.items()}
+    ties = split_ties(weights)[1]
+    try:
+        _apply_in_place(data, [a for name, a in arrays.items() if name not in ties], threads)
+    except (WrongBaseError, InvalidArgumentError):
+        if not ties:
+            raise
+        # A patch from untied weights holds each name.
+        _apply_in_place(data, list(arrays.values()), threads)
+
+
+def digest(weights: Weights, *, threads: int = 0) -> str:
+    """The digest of a version that holds these weights as they are, with no cast."""
+    check_counts(threads=threads)
+    source = read_source(weights, Casting(None, ()))
+    return _core.digest(_views(source.weights, copy=not isinstance(source.weights, list)), threads)
+
+
+def inspect_patch(patch: Patch | PathLike) -> PatchInfo:
+    """Describes a patch, or a patch file, after checking it against its checksum."""
+    if isinstance(patch, str | os.PathLike):
+        return PatchInfo(**_core.inspect_patch_file(Path(patch)))
+    return PatchInfo(**_core.inspect_patch(np.frombuffer(patch, np.uint8)))
+
+
+def diff_files(
+    before: PathLike,
+    after: PathLike,
+    patch: PathLike,
+    *,
+    codec: Codec = "context",
+    sha256: bool = False,
+    threads: int = 0,
+) -> PatchInfo:
+    """`pulse diff`: writes the patch between two safetensors files or checkpoint folders."""
+    check_counts(threads=threads)
+    return PatchInfo(**_core.diff_files(before, after, patch, codec, sha256, threads))
+
+
+def apply_files(
+    before: PathLike, patches: PathLike | Iterable[PathLike], after: PathLike, *, threads: int = 0
+) -> CheckpointInfo:
+    """`pulse apply`: writes `after`, which may be `before`."""
+    check_counts(threads=threads)
+    files = [patches] if isinstance(patches, str | os.PathLike) else list(patches)
+    return CheckpointInfo(**_core.apply_files(before, files, after, threads))
+
+
+def _views(weights: Iterable[Weight], copy: bool = False) -> list[tuple[TensorInfo, Memory]]:
+    space = Workspace()
+    views = []
+    for weight in weights:
+        space.load(weight.inputs)
+        array = wrap(weight.name, space.whole(weight.value))
+        views.append((array.info, array.copy() if copy else array.contiguous()))
+    return views
+
+
+def _apply_in_place(patch: Memory, arrays: list[Array], threads: int) -> None:
+    distinct = {array.identity(): array for array in arrays}
+    memory = {identity: array.contiguous() for identity, array in distinct.items()}
+    _core.apply(patch, [(array.info, memory[array.identity()]) for array in arrays], threads)
+    for identity, array in distinct.items():
+        if array.memory() is None:
+            array.write(0, memory[identity])

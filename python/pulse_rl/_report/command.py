@@ -1,0 +1,99 @@
+"""The command's arguments, and the writing of its page."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from pulse_rl._errors import InvalidArgumentError, LocalIOError
+from pulse_rl._report.plans import plan_section
+from pulse_rl._report.runs import run_section
+from pulse_rl._report.sources import STANDARD_STREAM, file_of, logs_of_replicas, read_sources
+from pulse_rl._report.training import training_section
+from pulse_rl._report.weights import weights_section
+
+DESCRIPTION = "Plot training logs, and the JSON of `pulse analyze` and `pulse plan`, on one page."
+
+_SECTIONS = {
+    "train": training_section,
+    "run": run_section,
+    "weights": weights_section,
+    "plan": plan_section,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Example: pulse analyze RUN --json | pulse-rl report -o run.html"
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="a JSON file, a training log or its folder, or - for a pipe (the default)",
+    )
+    add(
+        "-o",
+        "--output",
+        default="report.html",
+        metavar="FILE",
+        help="(default: report.html; - prints)",
+    )
+    add("--label", action="append", metavar="NAME", help="name each input, in order")
+    add("--title", default="PULSE report", metavar="TEXT", help="the page's heading")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pulse_rl._report.page import render_page
+
+    if not args.inputs and sys.stdin.isatty():
+        raise InvalidArgumentError("give an INPUT, or pipe in `pulse analyze ... --json`")
+    inputs = [log for name in args.inputs for log in logs_of_replicas(name)] or [STANDARD_STREAM]
+    out = None if args.output == STANDARD_STREAM else Path(args.output)
+    if out:
+        _check_target(out, inputs)
+    sources = read_sources(inputs, args.label)
+    sections = [
+        section(of_kind)
+        for kind, section in _SECTIONS.items()
+        if (of_kind := [source for source in sources if source.kind == kind])
+    ]
+    page = render_page(args.title, sections).encode()
+    if out:
+        _write(out, page)
+        print(f"wrote {out}", file=sys.stderr)
+    else:
+        sys.stdout.buffer.write(page)
+    return 0
+
+
+def _check_target(out: Path, inputs: list[str]) -> None:
+    if out.is_dir():
+        raise InvalidArgumentError(f"--output {out} is a folder; name a file, as {out}/report.html")
+    if not out.is_file():
+        return
+    if any((file := file_of(name)) and file.exists() and file.samefile(out) for name in inputs):
+        raise InvalidArgumentError(f"--output {out} is also an input; name another file")
+    # This also spares a log that arrives through a pipe, or that was meant as an input.
+    with out.open("rb") as old:
+        start = old.read(256).decode("utf-8-sig", errors="replace").lstrip()
+    if start and not start.startswith("<"):
+        raise InvalidArgumentError(
+            f"--output {out} exists and is not a web page; name another file"
+        )
+
+
+def _write(out: Path, page: bytes) -> None:
+    """A browser that reloads meanwhile sees a whole page."""
+    try:
+        if out.exists() and not out.is_file():
+            out.write_bytes(page)
+            return
+        target = out.resolve()
+        partial = target.with_name(f".report-{os.getpid()}.partial")
+        try:
+            partial.write_bytes(page)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise LocalIOError(f"cannot write {out}: {error.strerror}") from None

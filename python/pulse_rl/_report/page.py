@@ -1,0 +1,158 @@
+"""Turns sections into one HTML page, with no scripts and nothing to fetch."""
+
+import colorsys
+import html
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pulse_rl._report.blocks import Bars, Note, Plot, Section, Table, side_by_side
+from pulse_rl._report.drawing import Pen, draw, has_points, mean_window
+
+# Okabe and Ito's, which readers with colour blindness can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ((), (5, 2.5), (1.5, 2), (6, 2, 1.5, 2))
+_GREY = "#57606a"
+_SLASH = re.compile(r"/(?=\w\w)")
+
+
+def render_page(title: str, sections: Sequence[Section]) -> str:
+    style = Path(__file__).with_name("page.css").read_text()
+    body = "\n".join(_section(section, str(n)) for n, section in enumerate(sections))
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{_text(title)}</title>
+<style>{style}</style>
+</head>
+<body>
+<h1>{_text(title)}</h1>
+{body}
+</body>
+</html>
+"""
+
+
+def _text(text: str) -> str:
+    """Control characters and half characters are spelled out."""
+    return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+
+
+def _each(tag: str, texts: Iterable[str]) -> str:
+    """A long path may wrap after a slash."""
+    return "".join(f"<{tag}>{_SLASH.sub('/<wbr>', _text(text))}</{tag}>" for text in texts)
+
+
+def _colour(index: int) -> str:
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    channels = colorsys.hls_to_rgb(index * 0.381966 % 1, 0.32 + 0.14 * (index % 3), 0.6)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+
+def _section(section: Section, salt: str) -> str:
+    labels = section.labels
+    charts = (
+        _plot(chart, labels, f"{salt}.{n}") if isinstance(chart, Plot) else _bars(chart, labels)
+        for n, chart in enumerate(section.charts)
+    )
+    name = _each("small", labels) if len(labels) == 1 else ""
+    summary = side_by_side(labels, section.summaries)
+    parts = [
+        f"<h2>{_text(section.title)} {name}</h2>",
+        *(_note(note, labels) for note in section.notes),
+        _table(summary) if len(labels) > 1 else _facts(section.summaries[0]),
+        '<div class="charts">',
+        *charts,
+        "</div>",
+        *(_folded(table, labels) for table in section.tables),
+    ]
+    return "<section>\n" + "\n".join(parts) + "\n</section>"
+
+
+def _note(note: Note, labels: Sequence[str]) -> str:
+    name = _each("h3", [labels[note.source]]) if len(labels) > 1 else ""
+    content = name + _each("p", note.sentences) + _each("code", note.commands)
+    return f'<div class="note" style="border-color:{_colour(note.source)}">{content}</div>'
+
+
+def _facts(facts: dict[str, str]) -> str:
+    items = (f"<div>{_each('dt', [name])}{_each('dd', [v])}</div>" for name, v in facts.items())
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = (f"<tr>{_each('td' if n else 'th', row)}</tr>\n" for n, row in enumerate(rows))
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
+
+
+def _folded(table: Table, labels: Sequence[str]) -> str:
+    title = table.title
+    if table.source is not None and len(labels) > 1:
+        title += f": {labels[table.source]}"
+    return f"<details>{_each('summary', [title])}{_table(table.rows)}</details>"
+
+
+def _figure(title: str, caption: str, content: str, keys: Iterable[tuple[str, Pen]]) -> str:
+    legend = "".join(
+        f'<li><svg viewBox="0 0 18 6"><path d="M0 3h18" stroke="{pen.colour}" stroke-width="2" '
+        f'stroke-dasharray="{" ".join(map(str, pen.dashes)) or "none"}"/></svg>{_text(name)}</li>'
+        for name, pen in keys
+    )
+    heading = f"<figcaption>{_each('h3', [title])}{_each('p', [caption])}</figcaption>"
+    return f"<figure>{heading}{content}{f'<ul>{legend}</ul>' if legend else ''}</figure>"
+
+
+def _source_keys(labels: Sequence[str], shown: Iterable[int]) -> list[tuple[str, Pen]]:
+    return [(labels[n], Pen(_colour(n))) for n in dict.fromkeys(shown) if len(labels) > 1]
+
+
+def _plot(plot: Plot, labels: Sequence[str], salt: str) -> str:
+    """Colour tells sources apart, and dashes their variants. With one source, colour does that."""
+    curves = [curve for curve in plot.curves if has_points(plot, curve)]
+    if not curves:
+        return ""
+    alone = len(labels) == 1
+    variants = {
+        name: Pen(_colour(n)) if alone else Pen(_GREY, _DASHES[n])
+        for n, name in enumerate(dict.fromkeys(curve.variant for curve in curves))
+    }
+    pens = [
+        variants[c.variant] if alone else Pen(_colour(c.source), variants[c.variant].dashes)
+        for c in curves
+    ]
+    marks = [(x, Pen(_GREY if alone else _colour(n))) for n, x in enumerate(plot.marks)]
+    drawing = draw(plot, list(zip(curves, pens, strict=True)), marks, salt)
+    drawing = drawing.replace("<svg", f'<svg aria-label="{_text(plot.title)}"', 1)
+    keys = _source_keys(labels, (curve.source for curve in curves))
+    keys += [(name, pen) for name, pen in variants.items() if name]
+    smoothing = f" Bold: the mean of {window} points." if (window := mean_window(plot)) else ""
+    return _figure(plot.title, plot.caption + smoothing, drawing, keys)
+
+
+def _bars(bars: Bars, labels: Sequence[str]) -> str:
+    """In HTML, where long names can wrap."""
+    rows: dict[str, list[tuple[int, float]]] = {}
+    for source, values in enumerate(bars.values):
+        for name, value in values.items():
+            if math.isfinite(value):
+                rows.setdefault(name, []).append((source, value))
+    if not rows:
+        return ""
+    longest = max(value for row in rows.values() for _, value in row) or 1
+    content = "".join(
+        f"<div>{_each('span', [name])}"
+        + "".join(
+            f'<p><i style="--share:{value / longest:.4f};background:{_colour(source)}"></i>'
+            f"{_text(bars.unit(value))}</p>"
+            for source, value in row
+        )
+        + "</div>"
+        for name, row in rows.items()
+    )
+    keys = _source_keys(labels, (n for n, values in enumerate(bars.values) if values))
+    return _figure(bars.title, bars.caption, f'<div class="bars">{content}</div>', keys)

@@ -1,0 +1,1 @@
+"""GRPO training and the decentralised loop, behind the `pulse-rl` commands."""

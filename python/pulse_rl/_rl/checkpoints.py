@@ -1,0 +1,98 @@
+"""A run's checkpoints: folders that `from_pretrained` loads, each whole or absent."""
+
+import re
+import shutil
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from pulse_rl._errors import CorruptError, InvalidArgumentError, UnsupportedError, first_line
+from pulse_rl._rl.files import sync
+from pulse_rl._rl.learner import Learner
+from pulse_rl._rl.policy import Model
+
+_FORMAT = 1
+# `pulse publish` and `pulse analyze` know to leave out a file of this name.
+_STATE_FILE = "optimizer.pt"
+_NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+
+
+class Checkpoints:
+    """The `checkpoint-N` folders of one folder, which one process writes at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def steps(self) -> list[int]:
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("checkpoint-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, step: int, learner: Learner, extra: dict[str, Any]) -> None:
+        """`extra` holds tensors and plain values, and comes back from `load`."""
+        partial = self._empty_scratch()
+        policy = learner.policy
+        state = {"format": _FORMAT, "optimizer": learner.optimizer.state_dict(), "extra": extra}
+        try:
+            _save_model(policy.stored, partial)
+            policy.tokenizer.save_pretrained(partial)
+            for name, contents in policy.processor_files.items():
+                (partial / name).write_bytes(contents)
+            torch.save(state, partial / _STATE_FILE)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(f"cannot write {self._path(step)}; is the disk full? {error}") from error
+        for path in (*partial.rglob("*"), partial):
+            sync(path)
+        partial.rename(self._path(step))
+        sync(self._folder)
+
+    def load(self, step: int, learner: Learner) -> dict[str, Any]:
+        folder = self._path(step)
+        try:
+            state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
+            if (found := state.get("format")) != _FORMAT:
+                raise UnsupportedError(f"{folder} has format {found}; upgrade pulse-rl")
+            learner.policy.load_weights(folder)
+        except (OSError, RuntimeError, EOFError, UnpicklingError, InvalidArgumentError) as error:
+            raise CorruptError(
+                f"cannot read the checkpoint ({first_line(error)}); move {folder} away to resume "
+                "from an earlier step"
+            ) from error
+        learner.optimizer.load_state_dict(state["optimizer"])
+        return dict(state["extra"])
+
+    def keep_newest(self, count: int) -> None:
+        """0 keeps them all."""
+        for step in self.steps()[:-count]:
+            self._remove(step)
+
+    def set_aside(self, step: int) -> Path:
+        aside = self._folder / f"set-aside-{step}"
+        shutil.rmtree(aside, ignore_errors=True)
+        return self._path(step).rename(aside)
+
+    def _remove(self, step: int) -> None:
+        # A half-deleted folder must not keep a checkpoint's name.
+        shutil.rmtree(self._path(step).rename(self._empty_scratch()))
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"checkpoint-{step}"
+
+    def _empty_scratch(self) -> Path:
+        scratch = self._folder / ".checkpoint.partial"
+        shutil.rmtree(scratch, ignore_errors=True)
+        return scratch
+
+
+def _save_model(model: Model, folder: Path) -> None:
+    # Under torch.distributed, transformers writes only on rank 0, but each replica has its own.
+    model.should_save_on_this_rank = lambda *_: True
+    try:
+        model.save_pretrained(folder)
+    finally:
+        del model.should_save_on_this_rank
+    if not any(folder.glob("*.safetensors")):
+        raise UnsupportedError(f"this version of transformers wrote no weights to {folder}")

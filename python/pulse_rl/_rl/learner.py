@@ -1,0 +1,150 @@
+"""One optimizer step of GRPO, from scored groups."""
+
+import copy
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pulse_rl._errors import PulseError
+from pulse_rl._rl.decoding import log_probabilities, padded, predict_responses
+from pulse_rl._rl.loss import advantages, response_losses
+from pulse_rl._rl.policy import Model, Policy
+from pulse_rl._rl.rollouts import Rollout, ScoredGroup
+from pulse_rl._rl.settings import GrpoSettings
+
+
+@dataclass(frozen=True)
+class StepReport:
+    reward: float
+    correct: float  # The share of the rollouts.
+    response_tokens: float  # Of the mean rollout.
+    loss: float
+    kl: float
+    clipped: float
+    grad_norm: float  # Before clipping.
+    gradient_sparsity: float  # The share of the gradient that is exactly zero.
+    weight_sparsity: float  # The share of the served weights that the step left bit-identical.
+
+
+class _Example(NamedTuple):
+    prompt: tuple[int, ...]
+    rollout: Rollout
+    advantage: float
+
+
+class Learner:
+    """Make it before loading a checkpoint: the KL term holds to the weights that it finds."""
+
+    def __init__(self, policy: Policy, settings: GrpoSettings, temperature: float) -> None:
+        self.policy = policy
+        self._pairs = [
+            (source, policy.stored.get_parameter(name))
+            for name, source in policy.working.named_parameters()
+            if source.requires_grad
+        ]
+        self.optimizer = torch.optim.AdamW(
+            [target for _, target in self._pairs],
+            lr=settings.lr,
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        self._settings = settings
+        self._temperature = temperature
+        self._reference = copy.deepcopy(policy.working) if settings.kl else None
+
+    def step(self, groups: Sequence[ScoredGroup]) -> StepReport:
+        loss, kl, clipped = self.accumulate_gradients(groups)
+        gradients = [target.grad for _, target in self._pairs]
+        norm = float(torch.nn.utils.get_total_norm(gradients))
+        if not math.isfinite(norm):
+            raise PulseError(f"the gradient's norm is {norm}; the weights were left as they were")
+        nonzero = sum(torch.count_nonzero(gradient) for gradient in gradients)
+        if 0 < self._settings.max_grad_norm < norm:
+            for gradient in gradients:
+                gradient.mul_(self._settings.max_grad_norm / norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        scores = [score for group in groups for score in group.scores]
+        return StepReport(
+            reward=statistics.fmean(score.reward for score in scores),
+            correct=statistics.fmean(score.correct for score in scores),
+            response_tokens=statistics.fmean(len(r.tokens) for g in groups for r in g.rollouts),
+            loss=loss,
+            kl=kl,
+            clipped=clipped,
+            grad_norm=norm,
+            gradient_sparsity=1 - int(nonzero) / self.policy.trained_weights,
+            weight_sparsity=self.policy.refresh_and_measure(),
+        )
+
+    def accumulate_gradients(self, groups: Sequence[ScoredGroup]) -> list[float]:
+        """Leaves the gradient in the stored model. Returns the loss, KL and share clipped."""
+        self.policy.working.zero_grad()
+        self.optimizer.zero_grad()
+        # Both shortcuts are exact: equal responses are computed once, and those that can give no
+        # gradient not at all.
+        copies = Counter(
+            _Example(group.prompt, rollout, advantage)
+            for group in groups
+            for rollout, advantage in zip(
+                group.rollouts, advantages([score.reward for score in group.scores]), strict=True
+            )
+        )
+        useful = [e for e in copies if e.advantage != 0 or self._reference is not None]
+        device = self.policy.device
+        totals = torch.zeros(3, device=device)
+        for batch in _batches(useful, self._settings.batch_tokens):
+            with torch.no_grad():
+                reference = None if self._reference is None else self._score(self._reference, batch)
+            losses = response_losses(
+                self._score(self.policy.working, batch),
+                padded([example.rollout.logprobs for example in batch], device),
+                reference,
+                torch.tensor([example.advantage for example in batch], device=device),
+                padded([[1] * len(example.rollout.tokens) for example in batch], device).bool(),
+                self._settings,
+            )
+            shares = torch.tensor([copies[e] / copies.total() for e in batch], device=device)
+            (losses.loss @ shares).backward()
+            totals += torch.stack(losses).detach() @ shares
+            if self.policy.working.dtype != torch.float32:  # A long sum in BF16 drifts by 1%.
+                self._move_gradients()
+        self._move_gradients()
+        for _, target in self._pairs:
+            if target.grad is None:  # So that momentum still acts.
+                target.grad = torch.zeros_like(target)
+        return totals.tolist()
+
+    def _score(self, model: Model, batch: list[_Example]) -> Tensor:
+        responses = [example.rollout.tokens for example in batch]
+        logits = predict_responses(model, [example.prompt for example in batch], responses).logits
+        return log_probabilities(logits, padded(responses, logits.device), self._temperature)
+
+    def _move_gradients(self) -> None:
+        for source, target in self._pairs:
+            if source.grad is not None:
+                gradient, source.grad = source.grad, None
+                target.grad = (
+                    gradient.to(target) if target.grad is None else target.grad.add_(gradient)
+                )
+
+
+def _batches(examples: list[_Example], most_tokens: int) -> Iterator[list[_Example]]:
+    """Runs of examples that, padded, stay within the limit. One that is too long goes alone."""
+    batch: list[_Example] = []
+    for example in examples:
+        grown = [*batch, example]
+        width = max(len(e.prompt) for e in grown) + max(len(e.rollout.tokens) for e in grown)
+        if batch and width * len(grown) > most_tokens:
+            yield batch
+            grown = [example]
+        batch = grown
+    if batch:
+        yield batch

@@ -1,0 +1,169 @@
+"""Proves that a model sampled a rollout, and checks such a claim with one forward pass."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pulse_rl import _core
+from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._rl.decoding import Tokens
+from pulse_rl._rl.draws import misses, rollout_seed
+from pulse_rl._rl.replay import Replay, Values, replay
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.tolerances import Tolerances
+
+__all__ = [
+    "PROOF_BYTES_PER_TOKEN",
+    "PROOF_VERSION",
+    "Claim",
+    "Rejection",
+    "Tolerances",
+    "check_group",
+    "check_text",
+    "make_proof",
+]
+
+PROOF_VERSION = _core.PROOF_VERSION
+PROOF_BYTES_PER_TOKEN = _core.PROOF_BYTES_PER_TOKEN
+
+Check: TypeAlias = Literal["form", "ending", "proof", "logprobs", "draws"]
+
+_LOWEST_LOGPROB = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A worker's first three fields may hold any values. The rest come from the assignment."""
+
+    tokens: Tokens
+    logprobs: Sequence[float]
+    proof: bytes
+    key: bytes
+    seed: bytes  # The group's.
+    index: int  # The rollout's place in its group.
+
+
+@dataclass(frozen=True)
+class Rejection:
+    check: Check
+    reason: str
+
+
+class Errors(NamedTuple):
+    """How far each token of a claim lies from its replay, by each measure."""
+
+    proof: Values
+    logprobs: Values
+    draws: Values
+
+
+def make_proof(hidden: Tensor, tokens: Tokens, key: bytes) -> bytes:
+    """`hidden` has a row for each token: the last hidden state, whose logits gave that token."""
+    if hidden.dim() != 2 or len(hidden) != len(tokens):
+        raise InvalidArgumentError(
+            f"{len(tokens)} tokens need as many hidden states, not a shape of {list(hidden.shape)}"
+        )
+    return _core.make_proof(_floats(hidden), tokens, key)
+
+
+def check_group(
+    sampler: Sampler, prompt: Tokens, claims: Sequence[Claim], tolerances: Tolerances | None = None
+) -> list[Rejection | None]:
+    """For each claim, why `sampler` cannot have given it for `prompt`, or None if it can."""
+    verdicts = [check_text(sampler, claim) for claim in claims]
+    # Responses of one length share a batch without padding.
+    readable = [i for i, verdict in enumerate(verdicts) if verdict is None]
+    readable.sort(key=lambda i: len(claims[i].tokens))
+    temperature = sampler.settings.temperature
+    replays = replay(sampler.model, prompt, [claims[i].tokens for i in readable], temperature)
+    for i, replayed in zip(readable, replays, strict=True):
+        errors = measure(claims[i], replayed)
+        verdicts[i] = next(judge(errors, tolerances or Tolerances(), temperature), None)
+    return verdicts
+
+
+def check_text(sampler: Sampler, claim: Claim) -> Rejection | None:
+    """The checks that need no forward pass. A claim that passes is safe to give to the model."""
+    if (problem := _form_problem(sampler, claim)) is not None:
+        return Rejection("form", problem)
+    if (problem := _ending_problem(sampler, claim.tokens)) is not None:
+        return Rejection("ending", problem)
+    return None
+
+
+def measure(claim: Claim, replayed: Replay) -> Errors:
+    hidden = _floats(replayed.hidden)
+    distances = _core.proof_distances(claim.proof, hidden, claim.tokens, claim.key)
+    return Errors(
+        proof=np.array(distances),
+        logprobs=np.abs(np.array(claim.logprobs, np.float64) - replayed.logprobs),
+        draws=misses(replayed.races, claim.tokens, rollout_seed(claim.seed, claim.index)),
+    )
+
+
+def judge(errors: Errors, limits: Tolerances, temperature: float) -> Iterator[Rejection]:
+    """A rejection for each measure that is past its tolerance."""
+    if excess := _excess(errors.proof, limits.proof_drift, limits.proof_burst):
+        yield Rejection("proof", f"the proof does not match the model's hidden states {excess}")
+    gain = max(1 / temperature, 1)  # A low temperature magnifies drift in the logits.
+    if excess := _excess(
+        errors.logprobs, gain * limits.logprobs_drift, gain * limits.logprobs_burst
+    ):
+        yield Rejection("logprobs", f"the log-probabilities are not the model's {excess}")
+    if excess := _excess(errors.draws, gain * limits.draws_drift, gain * limits.draws_burst):
+        yield Rejection("draws", f"the text is not what the assigned draws select {excess}")
+
+
+def _form_problem(sampler: Sampler, claim: Claim) -> str | None:
+    count = len(claim.tokens)
+    if not 1 <= count <= sampler.max_new_tokens:
+        return f"the response has {count} tokens, and must have 1 to {sampler.max_new_tokens}"
+    if len(claim.logprobs) != count:
+        return f"there are {len(claim.logprobs)} log-probabilities for {count} tokens"
+    if len(claim.proof) != (size := count * PROOF_BYTES_PER_TOKEN):
+        return f"the proof has {len(claim.proof)} bytes, but {count} tokens need {size}"
+    layers = sampler.model.get_input_embeddings(), sampler.model.get_output_embeddings()
+    vocabulary = min(len(layer.weight) for layer in layers)
+    for position, (token, logprob) in enumerate(zip(claim.tokens, claim.logprobs, strict=True)):
+        if not 0 <= token < vocabulary:
+            return f"token {position} is not one of the model's {vocabulary} ids"
+        if not _LOWEST_LOGPROB <= logprob <= 0:
+            return f"the log-probability of token {position} is not a finite number of at most 0"
+    return None
+
+
+def _ending_problem(sampler: Sampler, tokens: Tokens) -> str | None:
+    for position, token in enumerate(tokens[:-1]):
+        if sampler.ends_response(token):
+            return f"the response goes on after token {position}, which ends it"
+    if len(tokens) < sampler.max_new_tokens and not sampler.ends_response(tokens[-1]):
+        return (
+            f"the response stops after {len(tokens)} of {sampler.max_new_tokens} tokens, "
+            "with no token that ends it"
+        )
+    return None
+
+
+def _excess(errors: Values, drift: float, burst: float) -> str | None:
+    """Describes the run of tokens that most exceeds `drift` a token, if `burst` cannot cover it."""
+    if not (finite := np.isfinite(errors)).all():
+        return f"at token {finite.argmin()}, where the model's output is not finite"
+    totals = np.concatenate([[0], np.cumsum(errors - drift)])
+    end = int((totals - np.minimum.accumulate(totals)).argmax())
+    start = int(totals[: end + 1].argmin())
+    allowance = burst * (1 + math.log(len(errors)))
+    if totals[end] - totals[start] <= allowance:
+        return None
+    where = f"token {start}" if end == start + 1 else f"tokens {start} to {end - 1}"
+    limit = drift + allowance / (end - start)
+    return f"at {where}: off by {errors[start:end].mean():.3g} a token, with {limit:.3g} allowed"
+
+
+def _floats(hidden: Tensor) -> NDArray[np.float32]:
+    return hidden.detach().to("cpu", torch.float32).contiguous().numpy()

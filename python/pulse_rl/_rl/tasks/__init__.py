@@ -1,0 +1,20 @@
+"""Tasks, chosen by their settings. Nothing here imports PyTorch."""
+
+from pulse_rl._rl.settings import SettingError, TaskSettings
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.tasks.coding import Coding
+from pulse_rl._rl.tasks.maths import Maths
+from pulse_rl._rl.tasks.task import Problem, Score, Task
+
+__all__ = ["Problem", "Score", "Task", "load_task"]
+
+
+def load_task(settings: TaskSettings) -> Task:
+    if settings.task == "math":
+        return Maths(settings)
+    if settings.task == "code":
+        return Coding(settings)
+    for name in ("data", "data_config", "data_split"):
+        if getattr(settings, name) is not None:
+            raise SettingError(name, "needs the task math or code: arithmetic makes its own data")
+    return Arithmetic(settings.validation_size)

@@ -1,0 +1,101 @@
+"""Everything that `pulse-rl train` can be told."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, cast
+
+from pulse_rl._rl.settings import (
+    GrpoSettings,
+    ModelSettings,
+    SamplingSettings,
+    SettingError,
+    Settings,
+    TaskSettings,
+    setting,
+)
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M", "a folder, or a name on the Hugging Face hub"
+    )
+    steps: int = setting(400, "optimizer steps in all", at_least=1)
+    seed: int = setting(0, "fixes the order of the problems, and every rollout", at_least=0)
+    reuse: int = setting(1, "optimizer steps on each batch of rollouts", at_least=1)
+    eval_every: int = setting(20, "steps between measures of pass@1; 0 for none", at_least=0)
+    save_every: int = setting(50, "steps between checkpoints; 0 for none at all", at_least=0)
+    keep_checkpoints: int = setting(2, "checkpoints to keep; 0 for all", at_least=0)
+
+
+@dataclass(frozen=True)
+class StreamSettings(Settings):
+    publish: str | None = setting(None, "a folder or s3://bucket/prefix that gets each step")
+    key: str | None = setting(None, "a file from `pulse keygen`, to sign with")
+    sample_from_stream: bool = setting(False, "generate with a subscriber's copy, as a worker does")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.publish == "":
+            raise SettingError("publish", "is empty")
+        for name in ("key", "sample_from_stream"):
+            if getattr(self, name) and self.publish is None:
+                raise SettingError(name, "needs --publish")
+
+
+@dataclass(frozen=True)
+class LoCoSettings(Settings):
+    loco: Literal["tuned", "paper", "dense"] = setting("tuned", "what the replicas send")
+    sync_every: int = setting(8, "optimizer steps in a round", at_least=1)
+    loco_gain: float | None = setting(None, "the tuned mode's gain on the gate", above=0)
+    loco_value_bits: int | None = setting(
+        None, "the tuned mode's significant bits in a value", at_least=1, below=25
+    )
+    loco_floor: float | None = setting(None, "the tuned mode's least size of a value", at_least=0)
+    outer_lr: float = setting(0.7, "of the step that all replicas take", above=0)
+    outer_momentum: float = setting(0.9, "of that step", at_least=0, below=1)
+    loco_timeout: float = setting(1800.0, "seconds to wait for another replica", above=0)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    run: RunSettings
+    task: TaskSettings
+    model: ModelSettings
+    sampling: SamplingSettings
+    grpo: GrpoSettings
+    stream: StreamSettings
+    loco: LoCoSettings
+
+    @classmethod
+    def sections(cls) -> dict[str, type[Settings]]:
+        return {spec.name: cast(type[Settings], spec.type) for spec in fields(cls)}
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "TrainSettings":
+        """From one flat mapping. What it lacks takes its default."""
+        values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        parts: dict[str, Any] = {
+            name: section(**{f.name: values[f.name] for f in fields(section) if f.name in values})
+            for name, section in cls.sections().items()
+        }
+        return cls(**parts)
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for part in asdict(self).values() for name, value in part.items()}
+
+
+# A resumed run may change these. The problems are compared by their contents, not by `data`.
+CHANGEABLE = frozenset(
+    {
+        "steps",
+        "eval_every",
+        "save_every",
+        "keep_checkpoints",
+        "data",
+        "unsafe_no_sandbox",
+        "score_jobs",
+    }
+    | {"compute", "device", "sampling_batch", "batch_tokens"}
+    | {"publish", "key", "sample_from_stream", "loco_timeout"}
+)

@@ -1,0 +1,37 @@
+"""Keys, and the calls that look after a stream."""
+
+import os
+from pathlib import Path
+
+from pulse_rl import _core
+from pulse_rl._options import Trust, key_files
+from pulse_rl._records import GcReport, PathLike, Retention, VersionInfo
+
+
+def keygen(file: PathLike) -> Path:
+    """Writes a signing key to `file` and its public key to `file`.pub, which it returns."""
+    _core.keygen(file)
+    return Path(f"{os.fspath(file)}.pub")
+
+
+def log(stream: PathLike, *, last: int | None = None, trust: Trust = None) -> list[VersionInfo]:
+    """A stream's versions in order, or the newest `last` of them."""
+    entries = _core.read_log(_core.Stream(os.fspath(stream)), key_files(trust), last)
+    return [VersionInfo(**entry) for entry in entries]
+
+
+def pin(stream: PathLike, version: int, name: str, *, key: PathLike | None = None) -> None:
+    """Keeps `version` restorable until `unpin`. Readers that trust keys need the pin signed."""
+    _core.pin(_core.Stream(os.fspath(stream)), version, name, key)
+
+
+def unpin(stream: PathLike, name: str) -> None:
+    _core.unpin(_core.Stream(os.fspath(stream)), name)
+
+
+def collect_garbage(
+    stream: PathLike, *, retention: Retention | None = None, dry_run: bool = False
+) -> GcReport:
+    """Deletes what the stream's policy, or `retention`, does not keep."""
+    policy = None if retention is None else (retention.versions, retention.anchors)
+    return GcReport(**_core.collect_garbage(_core.Stream(os.fspath(stream)), policy, dry_run))

@@ -1,0 +1,142 @@
+"""`pulse-rl follow`: keeps a vLLM or SGLang server at a stream's newest version."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import signal
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import get_args
+
+from pulse_rl._errors import CancelledError, InvalidArgumentError
+from pulse_rl._records import VersionInfo
+from pulse_rl.integrations._follower import Follower
+from pulse_rl.integrations._servers import InFlight
+
+DESCRIPTION = "Keep a vLLM or SGLang server at a stream's newest version."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The server's API key is read from PULSE_SERVER_API_KEY, and SGLang's admin key from "
+        "SGLANG_ADMIN_API_KEY."
+    )
+    add = parser.add_argument
+    add("stream", metavar="STREAM", help="a folder, s3://bucket/prefix or an http(s) address")
+    add("server", metavar="SERVER", help="the server's address, such as http://127.0.0.1:8000")
+    add(
+        "--folder",
+        metavar="DIR",
+        help="pull here, for an unmodified server to reload; without it, the server must be vLLM "
+        'with the weight-transfer backend "pulse"',
+    )
+    add("--server-folder", metavar="DIR", help="that folder's path as the server sees it")
+    add("--mirror", metavar="DIR", help="where vLLM's workers keep their copies (default: memory)")
+    add("--version", type=int, metavar="N", help="serve this version, and no newer")
+    add("--once", action="store_true", help="exit when the server is serving the version")
+    add("--timeout", type=float, metavar="SECONDS", help="with --once, the longest wait for it")
+    add("--trust", action="append", metavar="FILE", help="accept only what this public key signed")
+    add("--stream-id", metavar="ID", help="accept only this stream")
+    add("--accept-new-stream", action="store_true", help="follow a stream that was recreated")
+    add("--seed", metavar="CHECKPOINT", help="start from this copy of some version")
+    add(
+        "--in-flight",
+        choices=get_args(InFlight),
+        default="keep",
+        help="what a pause does to running requests (default: keep)",
+    )
+    add("--ready-file", type=Path, metavar="FILE", help="exists only while a version is served")
+    add("--poll", type=float, default=0.5, metavar="SECONDS", help="between looks (default: 0.5)")
+    add(
+        "--request-timeout",
+        type=float,
+        default=1800.0,
+        metavar="SECONDS",
+        help="the longest that the server may take over a reload (default: 1800)",
+    )
+    add(
+        "--threads",
+        type=int,
+        default=0,
+        metavar="N",
+        help="for decoding (default: one a core, up to 16)",
+    )
+    add("--json", action="store_true", help="print each version as a line of JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    try:
+        _follow(args)
+    except (KeyboardInterrupt, CancelledError):
+        return 1 if args.once else 0
+    return 0
+
+
+def _follow(args: argparse.Namespace) -> None:
+    if args.timeout is not None and not args.once:
+        raise InvalidArgumentError("--timeout needs --once")
+    if args.ready_file is not None and not args.ready_file.parent.is_dir():
+        raise InvalidArgumentError(f"--ready-file: there is no folder {args.ready_file.parent}")
+
+    def announce(info: VersionInfo | None) -> None:
+        _mark_ready(args.ready_file, info)
+        if info is not None:
+            plain = f"version {info.version}, step {info.step}, digest {info.digest}"
+            print(json.dumps(dataclasses.asdict(info)) if args.json else plain, flush=True)
+
+    follower = Follower(
+        args.stream,
+        args.server,
+        folder=args.folder,
+        server_folder=args.server_folder,
+        mirror=args.mirror,
+        trust=args.trust,
+        stream_id=args.stream_id,
+        accept_new_stream=args.accept_new_stream,
+        seed=args.seed,
+        in_flight=args.in_flight,
+        api_key=os.environ.get("PULSE_SERVER_API_KEY", "").strip(),
+        admin_key=os.environ.get("SGLANG_ADMIN_API_KEY", "").strip(),
+        on_change=announce,
+        poll=args.poll,
+        request_timeout=args.request_timeout,
+        threads=args.threads,
+    )
+    announce(None)
+    with follower:
+        _work_until_signalled(follower, args)
+
+
+def _work_until_signalled(follower: Follower, args: argparse.Namespace) -> None:
+    """A signal lets an update under way end, so that the server is not left paused."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as pool:
+        work: Future[VersionInfo | None]
+        if args.once:
+            work = pool.submit(lambda: follower.sync(version=args.version, timeout=args.timeout))
+        else:
+            work = pool.submit(lambda: follower.run(version=args.version))
+        try:
+            work.result()
+        except KeyboardInterrupt:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+            follower.close()
+            work.result()
+        finally:
+            if not args.once:
+                _mark_ready(args.ready_file, None)
+
+
+def _mark_ready(file: Path | None, info: VersionInfo | None) -> None:
+    if file is None:
+        return
+    if info is None:
+        file.unlink(missing_ok=True)
+    else:
+        partial = file.with_name(f".{file.name}.partial")
+        partial.write_text(f"{info.version}\n")
+        partial.replace(file)

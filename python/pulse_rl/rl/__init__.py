@@ -1,1 +1,0 @@
-"""GRPO training and the decentralised loop, behind the `pulse-rl` commands. Not a Python API."""
