@@ -138,7 +138,8 @@ def slow_store(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figur
         lines, all_lines = since_filled()[: args.slow_windows], list(run.lines)
         seconds, steps = (sum(line[key] for line in lines) for key in ("seconds", "steps"))
         waits = {
-            cause: sum(line["waited"][cause] for line in lines) for cause in lines[0]["waited"]
+            cause: sum(line["waited_seconds"][cause] for line in lines)
+            for cause in lines[0]["waited_seconds"]
         }
         share = 100 * (waits["rollouts"] + waits["publishing"]) / seconds
         detail = f"{steps} steps in {seconds:.0f} s"

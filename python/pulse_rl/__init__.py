@@ -95,5 +95,6 @@ __all__ = [
 ]
 
 # Tracebacks and users' pickles then hold the public name, which outlasts a private module.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+for _value in map(globals().get, __all__):
+    if _value.__module__ in ("pulse_rl._errors", "pulse_rl._records"):
+        _value.__module__ = __name__

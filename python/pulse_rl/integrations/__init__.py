@@ -8,4 +8,4 @@ from pulse_rl.integrations._servers import EngineError
 
 __all__ = ["EngineError", "Follower"]
 
-EngineError.__module__ = Follower.__module__ = __name__
+EngineError.__module__ = __name__

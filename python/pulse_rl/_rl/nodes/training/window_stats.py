@@ -93,5 +93,5 @@ class WindowStats:
             "weight_bytes": weight_bytes,
             "rollout_bytes": counts["bytes"],
             "seconds": round(time.monotonic() - self._began, 4),
-            "waited": {cause: round(seconds, 4) for cause, seconds in self._waited.items()},
+            "waited_seconds": {cause: round(seconds, 4) for cause, seconds in self._waited.items()},
         }
