@@ -26,7 +26,7 @@ using InfoTuple = std::tuple<std::string, std::string, std::vector<uint64_t>>;
 using ReadTensors = std::vector<std::pair<InfoTuple, ReadBuffer>>;
 using WriteTensors = std::vector<std::pair<InfoTuple, WriteBuffer>>;
 using RetentionPair = std::pair<std::optional<uint64_t>, uint64_t>;
-// The fields of a class in pulse_rl.records.
+// The fields of a class in pulse_rl._records.
 using Record = nb::typed<nb::dict, nb::str, nb::any>;
 
 ByteView view_of(const ReadBuffer& buffer);

@@ -1,4 +1,4 @@
-// Stores and signed records, for the roles of pulse_rl.rl.nodes.
+// Stores and signed records, for the roles of pulse_rl._rl.nodes.
 #include "store/store.h"
 
 #include "stream/seal.h"
