@@ -11,6 +11,7 @@
 
 #include "base/fail.h"
 #include "store/http/retry.h"
+#include "store/http/system_bundle.h"
 #include "store/text.h"
 
 namespace pulse {
@@ -83,6 +84,8 @@ class Transfer {
     if (!settings_.ca_bundle.empty()) {
       set(CURLOPT_CAINFO, settings_.ca_bundle.c_str());
       set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));  // In place of the system's.
+    } else if (!settings_.system_ca_bundle.empty()) {
+      set(CURLOPT_CAINFO, settings_.system_ca_bundle.c_str());
     }
     if (request_.bypass_proxy) set(CURLOPT_PROXY, "");
   }
@@ -189,10 +192,15 @@ class Transfer {
     switch (result) {
       case CURLE_PEER_FAILED_VERIFICATION:
         fail(Code::kDenied,
-             "the server's TLS certificate was refused ({}); for a private authority, set "
-             "AWS_CA_BUNDLE to its PEM file",
+             "the server's TLS certificate was refused ({}); for a private authority, add it to "
+             "the system's, or set AWS_CA_BUNDLE to its PEM file",
              reason);
       case CURLE_SSL_CACERT_BADFILE:
+        if (settings_.ca_bundle.empty() && settings_.system_ca_bundle.empty()) {
+          fail(Code::kDenied,
+               "this system has no CA certificates; install its ca-certificates package, or set "
+               "SSL_CERT_FILE to a PEM file of them");
+        }
         fail(Code::kDenied, "the CA bundle cannot be read ({})", reason);
       case CURLE_UNSUPPORTED_PROTOCOL:
       case CURLE_TOO_MANY_REDIRECTS:
@@ -235,7 +243,8 @@ HttpSettings HttpSettings::from(const Environment& environment) {
   const HttpSettings defaults;
   return {seconds_setting(environment, "PULSE_STORE_CONNECT_TIMEOUT", defaults.connect_timeout),
           seconds_setting(environment, "PULSE_STORE_STALL_TIMEOUT", defaults.stall_timeout),
-          environment.first_of({"AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"})};
+          environment.first_of({"AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
+          find_system_ca_bundle()};
 }
 
 // The multi handle keeps the socket between requests, and lets a wait be cut into short polls.

@@ -40,6 +40,7 @@ struct HttpSettings {
   Seconds connect_timeout{10};
   Seconds stall_timeout{30};  // With no byte moving in either direction.
   std::string ca_bundle;      // Empty for the system's.
+  std::string system_ca_bundle;
 
   static HttpSettings from(const Environment& environment);
 };
