@@ -161,7 +161,10 @@ bool CredentialCache::replace(const Credentials& refused, const Cancel& cancel) 
 Credentials CredentialCache::current(const Credentials* refused, const Cancel& cancel) {
   State& state = state_.get();
   std::unique_lock lock(state.mutex, std::defer_lock);
-  while (!lock.try_lock_for(std::chrono::milliseconds(25))) cancel.check();
+  // ThreadSanitizer cannot see a lock that waits on the steady clock, as try_lock_for's does.
+  while (!lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(25))) {
+    cancel.check();
+  }
 
   if (refused != nullptr && state.credentials == *refused) state.credentials.reset();
   const time_t now = std::time(nullptr);
