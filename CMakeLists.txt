@@ -6,6 +6,7 @@ option(PULSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PULSE_PYTHON "Build the Python extension (needs nanobind)" OFF)
 option(PULSE_FUZZ "Instrument for libFuzzer, and build its targets (needs Clang)" OFF)
 option(PULSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PULSE_TSAN "Build with ThreadSanitizer" OFF)
 option(PULSE_UNITY "Compile each folder as one unit, which is faster from scratch" OFF)
 option(PULSE_WERROR "Treat warnings as errors" OFF)
 

@@ -24,7 +24,7 @@ PYTHON_SOURCE = $(sort $(foreach folder,python examples benchmarks scripts, \
 FILES ?= $(CPP_FILES)
 
 .PHONY: build install demo test sanitize lint lint-cpp lint-python format clean \
-        release-build sanitize-build python-packages
+        release-check wheel wheel-check tsan aarch64 release-build sanitize-build python-packages
 
 build:
 	@scripts/install_system.sh build
@@ -42,7 +42,7 @@ demo:
 
 test:
 	@scripts/install_system.sh build python test
-	@scripts/install_python.sh bindings
+	@scripts/install_python.sh bindings wheel
 	@scripts/install_s3_server.sh
 	@$(MAKE) -j2 release-build python-packages EXTRA=test \
 	  PARTS="-DPULSE_TESTS=ON -DPULSE_PYTHON=ON"
@@ -58,6 +58,46 @@ sanitize-build:
 	@scripts/install_python.sh
 	$(CONFIGURE) sanitize -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
 	cmake --build --preset sanitize --target pulse_tests
+
+release-check:
+	@$(MAKE) -j1 --keep-going wheel-check tsan aarch64
+
+wheel:
+	@scripts/install_system.sh build python
+	@scripts/install_python.sh bindings wheel
+	rm -rf build/plain-wheel dist/pulse_rl-*.whl
+	CXX=$${CXX:-c++} $(VENV)/pip wheel --quiet --no-deps --no-build-isolation -w build/plain-wheel \
+	  --config-settings=build-dir=build/wheel --config-settings=wheel.py-api=cp312 .
+	$(VENV)/python scripts/repair_wheel.py build/plain-wheel/*.whl dist
+
+wheel-check: wheel
+	@scripts/install_system.sh root
+	@scripts/install_s3_server.sh
+	@scripts/install_python.sh pytest torch
+	@scripts/install_debian_root.sh
+	$(VENV)/python -m pytest tests/wheel
+
+# ThreadSanitizer cannot start where the kernel randomises more than 28 bits of an address.
+tsan:
+	@scripts/install_system.sh build python test clang
+	@scripts/install_python.sh
+	@scripts/install_s3_server.sh
+	$(CONFIGURE) tsan -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
+	cmake --build --preset tsan
+	$(shell setarch -R true 2>/dev/null && echo setarch -R) ctest --preset tsan
+
+# The native build is what the Arm program is compared with.
+aarch64:
+	@scripts/install_system.sh build python test aarch64
+	@scripts/install_sysroot.sh
+	@scripts/install_python.sh bindings pytest
+	$(CONFIGURE) aarch64 -DPULSE_UNITY=$(UNITY)
+	cmake --build --preset aarch64
+	ctest --preset aarch64
+	$(CONFIGURE) release -DPULSE_PYTHON=ON -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
+	cmake --build --preset release --target pulse_cli pulse_python
+	PULSE_BIN=build/aarch64/bin/pulse-in-qemu $(VENV)/python -m pytest tests/aarch64 \
+	  tests/e2e/test_formats.py
 
 lint: lint-cpp lint-python
 

@@ -1,4 +1,5 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -10,7 +11,11 @@ if(NB_DIR MATCHES "/\\.venv/" AND DEFINED ENV{CCACHE_BASEDIR})
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(pulse_python NB_SUPPRESS_WARNINGS ${binding_sources})
+# `make wheel` asks for the stable ABI, which nanobind has from Python 3.12.
+if(SKBUILD_SABI_COMPONENT)
+  set(python_abi STABLE_ABI)
+endif()
+nanobind_add_module(pulse_python ${python_abi} NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(pulse_python PRIVATE pulse_internal)
 pulse_unite_folders(pulse_python)
 # Other extensions in the process may hold their own copies of the static libraries.
@@ -18,10 +23,17 @@ target_link_options(pulse_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(pulse_python PROPERTIES OUTPUT_NAME _core)
 
+set(wait_symbol _ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE)
+add_library(older_libstdcxx OBJECT EXCLUDE_FROM_ALL older_libstdcxx.cpp)
+set_target_properties(older_libstdcxx PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_compile_definitions(older_libstdcxx PRIVATE PULSE_WAIT_SYMBOL="${wait_symbol}")
+target_link_options(older_libstdcxx INTERFACE LINKER:--wrap=${wait_symbol})
+
 if(SKBUILD)
+  target_link_libraries(pulse_python PRIVATE older_libstdcxx)
+  target_link_libraries(pulse_cli PRIVATE older_libstdcxx)
   install(TARGETS pulse_python LIBRARY DESTINATION pulse_rl COMPONENT wheel)
-  install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pulse DESTINATION ${SKBUILD_SCRIPTS_DIR}
-          COMPONENT wheel)
+  install(TARGETS pulse_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 else()
   # Beside the sources, so that PYTHONPATH=python gives the whole package.
   set_target_properties(pulse_python PROPERTIES

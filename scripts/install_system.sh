@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that are missing from each group named: build, python, test, clang.
+# Installs the Debian packages that are missing from each group named.
 set -euo pipefail
 
 declare -A groups=(
@@ -9,6 +9,8 @@ declare -A groups=(
   [python]="ca-certificates python3 python3-dev python3-venv"
   [test]="bubblewrap git libgmock-dev libgtest-dev librapidcheck-dev libseccomp2 openssl"
   [clang]="clang clang-format clang-tidy libclang-rt-dev llvm"
+  [aarch64]="g++-aarch64-linux-gnu qemu-user"
+  [root]="bubblewrap debootstrap openssl"
 )
 
 if ! command -v apt-get >/dev/null; then

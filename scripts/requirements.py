@@ -19,6 +19,8 @@ TOOLS: dict[str, list[str]] = {
     # Each minor release brings new findings, which should not fail an unrelated change.
     "lint": ["mypy~=2.5.0", "ruff~=0.17.8"],
     "moto": ["moto[server]"],
+    "pytest": ["pytest", "lz4", "zstandard", *PROJECT["dependencies"]],
+    "wheel": ["auditwheel>=6.4", "patchelf", "wheel"],
 }
 
 

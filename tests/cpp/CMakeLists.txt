@@ -5,6 +5,14 @@ find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 # The store tests run with an S3 server and the mocks up.
 set(store_launcher ${CMAKE_COMMAND} -E chdir ${PROJECT_SOURCE_DIR}/tests ${Python3_EXECUTABLE} -m servers)
 
+# The tests in Python start the program through this.
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  list(JOIN CMAKE_CROSSCOMPILING_EMULATOR "' '" emulator)
+  file(GENERATE OUTPUT ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pulse-in-qemu
+       CONTENT "#!/bin/sh\nexec '${emulator}' '$<TARGET_FILE:pulse_cli>' \"$@\"\n"
+       FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+endif()
+
 # Tests take longer to compile than to run. The library keeps the build's own optimisation.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 add_library(test_support INTERFACE)
@@ -27,7 +35,8 @@ foreach(layer IN ITEMS base tensor codec patch store stream proof analysis loco)
       target_precompile_headers(${layer}_test REUSE_FROM base_test)
     endif()
     add_dependencies(pulse_tests ${layer}_test)
-    add_test(NAME ${layer} COMMAND ${${layer}_launcher} $<TARGET_FILE:${layer}_test>)
+    add_test(NAME ${layer} COMMAND ${${layer}_launcher} ${CMAKE_CROSSCOMPILING_EMULATOR}
+                                   $<TARGET_FILE:${layer}_test>)
     set_tests_properties(${layer} PROPERTIES ENVIRONMENT AWS_EC2_METADATA_DISABLED=true)
   endif()
 endforeach()

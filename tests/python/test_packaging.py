@@ -67,6 +67,10 @@ def install_wheel(fresh):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"pulse_rl/py.typed", "pulse_rl/_core.pyi"} <= set(names)
     assert not [name for name in names if name.endswith((".a", ".h", ".cpp", ".pyc"))]
+    if shutil.which("dpkg-query"):  # As `make wheel` does, so that the job runs on its libraries.
+        repair = [sys.executable, ROOT / "scripts/repair_wheel.py", wheel, fresh.folder / "dist"]
+        subprocess.run(repair, check=True)
+        (wheel,) = fresh.folder.glob("dist/*.whl")
     fresh.pip("install", "--no-index", wheel)
 
 
