@@ -16,7 +16,7 @@ class DenseWriter {
   // Not zeroed, so that its pages are never touched if all chunks are sparse.
   std::unique_ptr<uint8_t[]> planes_ = std::make_unique_for_overwrite<uint8_t[]>(kChunkBytes);
   PlaneWriter writer_;
-  ByteWriter body_;
+  Bytes body_;
 };
 
 class DenseReader {
@@ -24,7 +24,7 @@ class DenseReader {
   void unpack(Dtype dtype, ByteView body, MutableByteView chunk);
 
  private:
-  std::array<uint8_t, kChunkBytes> planes_;
+  std::array<Bytes, 4> planes_;
   PlaneReader reader_;
 };
 

@@ -11,6 +11,7 @@
 
 #include "codec/exponents-inl.h"
 #include "codec/flips-inl.h"
+#include "codec/huffman-inl.h"
 #include "codec/lists-inl.h"
 #include "codec/planes-inl.h"
 #include "codec/scan-inl.h"
@@ -61,6 +62,7 @@ Kernels list_kernels() {
               count_exponents<decltype(lane)>(format, lanes, counts);
             });
           },
+      .huffman = huffman::kKernels,
   };
 }
 

@@ -4,6 +4,7 @@
 
 #include "codec/codec.h"
 #include "codec/context_symbols.h"
+#include "codec/huffman_kernels.h"
 #include "codec/lanes.h"
 
 // The loops that are compiled once for each instruction set. All give the same results.
@@ -86,6 +87,8 @@ struct Kernels {
 
   // Adds one for each lane, at its exponent field.
   void (*count_exponents)(LaneFormat format, ByteView lanes, ExponentCounts& counts);
+
+  HuffmanKernels huffman;
 };
 
 struct SimdTarget {

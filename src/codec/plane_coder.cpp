@@ -7,13 +7,16 @@
 #include <new>
 
 #include "base/fail.h"
+#include "codec/plane_survey.h"
 
 namespace pulse::codec {
 namespace {
 
+constexpr uint8_t kHuffmanTag = 0;  // No zstd frame starts with it.
+
 // Planes have skewed bytes and few repeats, and a chance match costs more than its literals. So the
 // search takes long strides, which still find runs of zeros, and Huffman coding does the work.
-ZSTD_CCtx* make_huffman_context() {
+ZSTD_CCtx* make_zstd_context() {
   ZSTD_CCtx* context = ZSTD_createCCtx();
   if (context == nullptr) throw std::bad_alloc();
   // A zstd that refuses one of these still writes valid frames.
@@ -31,11 +34,23 @@ ZSTD_CCtx* make_huffman_context() {
 void FreeZstd::operator()(ZSTD_CCtx* context) const { ZSTD_freeCCtx(context); }
 void FreeZstd::operator()(ZSTD_DCtx* context) const { ZSTD_freeDCtx(context); }
 
+uint8_t* PlaneWriter::make_room(size_t bytes) {
+  packed_.resize(std::max(packed_.size(), bytes));
+  return packed_.data();
+}
+
+size_t PlaneWriter::compress_huffman(const HuffmanCode& code, size_t bits, ByteView plane) {
+  if (bits >= 8 * plane.size()) return plane.size();
+  uint8_t* out = make_room(1 + HuffmanWriter::bound(bits));
+  *out = kHuffmanTag;
+  return static_cast<size_t>(huffman_.write(code, plane, out + 1) - out);
+}
+
 size_t PlaneWriter::compress_zstd(ByteView plane) {
-  if (!zstd_) zstd_.reset(make_huffman_context());
-  packed_.resize(std::max(packed_.size(), ZSTD_compressBound(plane.size())));
+  if (!zstd_) zstd_.reset(make_zstd_context());
+  const size_t bound = ZSTD_compressBound(plane.size());
   const size_t size =
-      ZSTD_compress2(zstd_.get(), packed_.data(), packed_.size(), plane.data(), plane.size());
+      ZSTD_compress2(zstd_.get(), make_room(bound), bound, plane.data(), plane.size());
   if (ZSTD_isError(size) != 0)
     fail(Code::kIo, "zstd failed to compress: {}", ZSTD_getErrorName(size));
   return size;
@@ -43,14 +58,30 @@ size_t PlaneWriter::compress_zstd(ByteView plane) {
 
 size_t PlaneWriter::compress_lz4(ByteView plane) {
   const int bound = LZ4_compressBound(static_cast<int>(plane.size()));
-  packed_.resize(std::max(packed_.size(), static_cast<size_t>(bound)));
-  return static_cast<size_t>(LZ4_compress_default(text_of(plane).data(),
-                                                  reinterpret_cast<char*>(packed_.data()),
-                                                  static_cast<int>(plane.size()), bound));
+  auto* out = reinterpret_cast<char*>(make_room(static_cast<size_t>(bound)));
+  return static_cast<size_t>(
+      LZ4_compress_default(text_of(plane).data(), out, static_cast<int>(plane.size()), bound));
+}
+
+size_t PlaneWriter::compress(Compressor compressor, ByteView plane) {
+  if (compressor == Compressor::kLz4) return compress_lz4(plane);
+  const Alphabet alphabet = Alphabet::of(plane);
+  if (alphabet.varying != 0 && has_repeats(plane)) return compress_zstd(plane);
+  const PlaneSample sample(plane);
+  if (alphabet.bits() <= 1 || sample.looks_even(alphabet.bits())) {
+    return compress_huffman(HuffmanCode::flat(alphabet), alphabet.bits() * plane.size(), plane);
+  }
+  const ByteCounts counts = count_bytes(plane, sample);
+  const HuffmanCode code = HuffmanCode::fit(alphabet, counts);
+  size_t bits = 0;
+  for (size_t byte = 0; byte < counts.size(); ++byte) {
+    bits += size_t{counts[byte]} * code.lengths[byte];
+  }
+  return compress_huffman(code, bits, plane);
 }
 
 ByteView PlaneWriter::pack(Compressor compressor, ByteView plane) {
-  const size_t size = compressor == Compressor::kZstd ? compress_zstd(plane) : compress_lz4(plane);
+  const size_t size = compress(compressor, plane);
   return {packed_.data(), size + 2 < plane.size() ? size : 0};
 }
 
@@ -61,32 +92,28 @@ void PlaneWriter::write(Compressor compressor, ByteView plane, ByteWriter& out) 
   out.raw(packed.empty() ? plane : packed);
 }
 
-size_t PlaneWriter::size(Compressor compressor, ByteView plane) {
-  if (plane.empty()) return 0;
-  const ByteView packed = pack(compressor, plane);
-  ByteWriter length;
-  length.varint(packed.size());
-  return length.size() + (packed.empty() ? plane : packed).size();
-}
-
-const uint8_t* PlaneReader::read(Compressor compressor, ByteReader& in, MutableByteView space) {
-  if (space.empty()) return space.data();
-  const ByteView packed = in.raw(in.varint_at_most(space.size(), "a compressed plane's size"));
-  if (packed.empty()) return in.raw(space.size()).data();
-  size_t size = 0;  // An error from either library is a number far over any plane's size.
+const uint8_t* PlaneReader::read(Compressor compressor, ByteReader& in, size_t size, Bytes& space) {
+  if (size == 0) return space.data();
+  const ByteView packed = in.raw(in.varint_at_most(size, "a compressed plane's size"));
+  if (packed.empty()) return in.raw(size).data();
+  if (compressor == Compressor::kZstd && packed[0] == kHuffmanTag) {
+    ByteReader coded(packed.subspan(1), "a Huffman-coded plane");
+    huffman_.read(coded, size, space);
+    coded.expect_end();
+    return space.data();
+  }
+  space.resize(std::max(space.size(), size));
+  size_t made = 0;  // An error from either library is a number far over any plane's size.
   if (compressor == Compressor::kZstd) {
     if (!zstd_) zstd_.reset(ZSTD_createDCtx());
     if (!zstd_) throw std::bad_alloc();
-    size =
-        ZSTD_decompressDCtx(zstd_.get(), space.data(), space.size(), packed.data(), packed.size());
+    made = ZSTD_decompressDCtx(zstd_.get(), space.data(), size, packed.data(), packed.size());
   } else {
-    size = static_cast<size_t>(
+    made = static_cast<size_t>(
         LZ4_decompress_safe(text_of(packed).data(), reinterpret_cast<char*>(space.data()),
-                            static_cast<int>(packed.size()), static_cast<int>(space.size())));
+                            static_cast<int>(packed.size()), static_cast<int>(size)));
   }
-  if (size != space.size()) {
-    fail(Code::kCorrupt, "a byte plane does not decompress to its {} bytes", space.size());
-  }
+  if (made != size) fail(Code::kCorrupt, "a byte plane does not decompress to its {} bytes", size);
   return space.data();
 }
 

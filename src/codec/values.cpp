@@ -98,8 +98,7 @@ class ValuesDecoder final : public SparseDecoder {
     ByteReader in(section, "a group of values");
     PlaneReader reader;
     for (size_t p = 0; p < kPlanes; ++p) {
-      space_[p].resize(sizes[p]);
-      planes_[p] = reader.read(compressor, in, space_[p]);
+      planes_[p] = reader.read(compressor, in, sizes[p], space_[p]);
     }
     in.expect_end();
   }

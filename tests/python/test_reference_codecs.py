@@ -51,6 +51,13 @@ def test_the_worked_example_decodes_as_printed(codec, name):
     ]
 
 
+def test_the_huffman_example_decodes_as_printed():
+    page = (ROOT / "docs/codecs.md").read_text().partition("For example, the plane `")[2]
+    plane, listing = bytes.fromhex(page.partition("`")[0]), page.split("\n\n")[1]
+    stored = bytes.fromhex("".join(re.findall(r"^((?: +[0-9A-F]{2})+) {3}", listing, re.M)))
+    assert codecs.decode_dense(stored, codecs.LANES["U8"], 16) == plane
+
+
 def test_crc64_has_the_standard_check_value():
     assert codecs.crc64(b"123456789") == 0x995DC9BBDF1939FA
     assert codecs.crc64(b"") == 0

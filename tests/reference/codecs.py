@@ -117,6 +117,8 @@ class ByteReader:
         plane: bytes
         if use_lz4:
             plane = lz4.block.decompress(self.take(size), uncompressed_size=length)
+        elif self.data[self.position : self.position + 1] == b"\0":
+            plane = decode_huffman(self.take(size)[1:], length)
         else:
             plane = zstandard.ZstdDecompressor().decompress(self.take(size), max_output_size=length)
         require(len(plane) == length, "a plane has the wrong length")
@@ -124,6 +126,54 @@ class ByteReader:
 
     def expect_end(self) -> None:
         require(not self.rest(), "spare bytes")
+
+
+def read_leaves(reader: ByteReader) -> list[tuple[int, list[int]]]:
+    """Give the leaves of a Huffman code from left to right, each as its depth and its bytes."""
+    varying, fixed = reader.take(2)
+    require(varying & fixed == 0, "a bit is both fixed and varying")
+    alphabet = [byte for byte in range(256) if byte & ~varying == fixed]
+    if varying == 0:
+        return [(0, alphabet)]
+    lengths: list[int] = []
+    while len(lengths) < len(alphabet):
+        more, length = divmod(reader.take(1)[0], 16)
+        lengths += [length] * (more + 1)
+    complete = sum(1 << 15 - length for length in lengths if length) == 1 << 15
+    require(len(lengths) == len(alphabet) and complete, "code lengths do not add up")
+    leaves = []
+    for length in range(1, 16):
+        rest = [byte for byte, own in zip(alphabet, lengths, strict=True) if own == length]
+        while rest:
+            bits = min(len(rest).bit_length() - 1, 6)
+            leaves.append((length - bits, rest[: 1 << bits]))
+            rest = rest[1 << bits :]
+    return sorted(leaves, key=lambda leaf: leaf[0])
+
+
+def decode_huffman(coded: bytes, length: int) -> bytes:
+    reader = ByteReader(coded)
+    leaves = read_leaves(reader)
+
+    def bitmap(count: int) -> list[int]:
+        bits = [byte >> i & 1 for byte in reader.take((count + 7) // 8) for i in range(8)]
+        require(not any(bits[count:]), "a bitmap has spare bits set")
+        return bits[:count]
+
+    def node(depth: int, count: int) -> list[int]:
+        if leaves[0][0] == depth:
+            _, symbols = leaves.pop(0)
+            numbers = [0] * count
+            for _ in range(len(symbols).bit_length() - 1):
+                numbers = [2 * n + bit for n, bit in zip(numbers, bitmap(count), strict=True)]
+            return [symbols[number] for number in numbers]
+        marks = bitmap(count)
+        sides = [iter(node(depth + 1, marks.count(side))) for side in (0, 1)]
+        return [next(sides[mark]) for mark in marks]
+
+    plane = bytes(node(0, length))
+    reader.expect_end()
+    return plane
 
 
 class BitReader:

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "codec/huffman_code.h"
+
+// Huffman coding with the bits stored by node of the code's tree, and not by byte. A node's work is
+// then to part or merge two lists, which vectors do 8 to 64 bytes at a time.
+namespace pulse::codec {
+
+class HuffmanWriter {
+ public:
+  // The most that `write` can take for bytes whose codes add up to `bits`.
+  static size_t bound(size_t bits);
+  // Writes the code and the coded bytes, all of which have a code. Returns the end.
+  uint8_t* write(const HuffmanCode& code, ByteView bytes, uint8_t* out);
+
+ private:
+  Bytes lists_;
+};
+
+class HuffmanReader {
+ public:
+  // Fills the first `count` bytes of `space`, which it grows as needed.
+  void read(ByteReader& in, size_t count, Bytes& space);
+
+ private:
+  Bytes spare_;
+};
+
+}  // namespace pulse::codec
