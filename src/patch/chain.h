@@ -4,8 +4,22 @@
 
 namespace pulse {
 
+// Bytes that were read, or a view of those that outlive the reader.
+class PartBytes {
+ public:
+  PartBytes() = default;
+  explicit PartBytes(Bytes read) : read_(std::move(read)) {}
+  explicit PartBytes(ByteView lasting) : lasting_(lasting) {}
+
+  [[nodiscard]] ByteView view() const { return read_.empty() ? lasting_ : read_; }
+
+ private:
+  Bytes read_;
+  ByteView lasting_;
+};
+
 // Bytes of a patch's part, already checked against their hash. Threads share one.
-using PartReader = std::function<Bytes(size_t part, uint64_t offset, uint64_t size)>;
+using PartReader = std::function<PartBytes(size_t part, uint64_t offset, uint64_t size)>;
 
 // The tensor of `before` that has the same name, dtype and shape, if any.
 std::optional<size_t> find_same(const Layout& before, const TensorInfo& info);

@@ -39,7 +39,8 @@ std::shared_ptr<const OpenGroup> open_group(const Link& link, const Link::Group&
             [](const auto& left, const auto& right) { return left.position < right.position; });
   group->codec = place.entry->codec;
   group->payload = link.read_part(place.part, place.offset, place.entry->bytes);
-  group->decoder = codec::GroupDecoder::make(group->codec, group->payload, std::move(shapes));
+  group->decoder =
+      codec::GroupDecoder::make(group->codec, group->payload.view(), std::move(shapes));
   return group;
 }
 

@@ -16,7 +16,7 @@ struct OpenGroup {
   };
 
   codec::Id codec = codec::Id::kDense;
-  Bytes payload;
+  PartBytes payload;
   std::unique_ptr<codec::GroupDecoder> decoder;
   std::vector<Chunk> chunks;  // Sorted by position.
 

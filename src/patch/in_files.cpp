@@ -47,7 +47,7 @@ Chain chain_of(const Checkpoint& base, const std::vector<fs::path>& patches,
                const RunOptions& run) {
   Chain chain(base.layout());
   for (const fs::path& path : patches) {
-    const OpenPatch patch = OpenPatch::of_file(path, run.cancel);
+    const OpenPatch patch = OpenPatch::of_file(path, run);
     with_context(quote(path.string()), [&] {
       try {
         chain.append(patch.index, patch.read_part);

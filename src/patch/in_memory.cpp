@@ -1,4 +1,6 @@
 // The calls of pulse/patch.h that work on tensors in memory.
+#include <sys/mman.h>
+
 #include "base/fail.h"
 #include "patch/base_check.h"
 #include "patch/memory_weights.h"
@@ -9,7 +11,7 @@ namespace pulse {
 namespace {
 
 Chain chain_of(ByteView patch, const MemoryWeights& base, const RunOptions& run) {
-  const OpenPatch open = OpenPatch::of_bytes(patch);
+  const OpenPatch open = OpenPatch::of_bytes(patch, run);
   const PatchIndex& index = *open.index;
   if (index.base && !index.same_tensors && index.base->files != base.layout()->files_digest()) {
     check_base_digest(index, read_digest(base, run));
@@ -29,6 +31,28 @@ std::vector<TensorView> read_only(std::span<const MutableTensorView> tensors) {
   return views;
 }
 
+// Fresh memory costs more than coding does, so a patch takes few steps to the size of the weights,
+// in huge pages. What it never fills is never touched.
+void reserve_patch(Bytes& patch, uint64_t needed, uint64_t dense_bytes, Codec codec) {
+  constexpr uint64_t kStepFactor = 16;
+  constexpr uintptr_t kHugePageBytes = 2 * kMiB;
+  uint64_t room = std::max(dense_bytes + dense_bytes / 64, needed + needed / 4);
+  while (codec != Codec::kDense && room / kStepFactor >= needed) room /= kStepFactor;
+  Bytes larger;
+  try {
+    larger.reserve(room);
+  } catch (const std::bad_alloc&) {
+    larger.reserve(2 * needed);
+  }
+  const uintptr_t skip = -reinterpret_cast<uintptr_t>(larger.data()) % kHugePageBytes;
+  if (larger.capacity() >= skip + kHugePageBytes) {
+    ::madvise(larger.data() + skip, (larger.capacity() - skip) / kHugePageBytes * kHugePageBytes,
+              MADV_HUGEPAGE);
+  }
+  larger.assign(patch.begin(), patch.end());
+  patch = std::move(larger);
+}
+
 }  // namespace
 
 PatchInfo inspect_patch(ByteView patch) {
@@ -39,10 +63,14 @@ Bytes diff(std::span<const TensorView> before, std::span<const TensorView> after
            const DiffOptions& options, const RunOptions& run) {
   const MemoryWeights old_weights(before);
   const MemoryWeights new_weights(after, old_weights.layout());
-  ByteWriter patch;
-  write_patch(old_weights, new_weights, true, options, run,
-              [&](ByteView bytes) { patch.raw(bytes); });
-  return patch.take();
+  Bytes patch;
+  write_patch(old_weights, new_weights, true, options, run, [&](ByteView bytes) {
+    if (const uint64_t needed = patch.size() + bytes.size(); needed > patch.capacity()) {
+      reserve_patch(patch, needed, new_weights.layout()->total_bytes(), options.codec);
+    }
+    patch.insert(patch.end(), bytes.begin(), bytes.end());
+  });
+  return patch;
 }
 
 std::string digest(std::span<const TensorView> tensors, const RunOptions& run) {

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "patch/encoder.h"
+#include "patch/patch_checksum.h"
 #include "tensor/file_kind.h"
 
 namespace pulse {
@@ -10,26 +11,20 @@ namespace {
 constexpr Magic kPatchMagic{kPatchLetters, "a PULSE patch"};
 constexpr uint64_t kTrailerBytes = sizeof(uint64_t) + sizeof(Hash);
 
-OpenPatch open_patch(uint64_t size, PartReader read, const Cancel& cancel) {
+OpenPatch open_patch(uint64_t size, PartReader read, const RunOptions& run) {
   if (size == 0) fail(Code::kCorrupt, "the patch is empty");
-  kPatchMagic.check(read(0, 0, std::min<uint64_t>(size, kMagicBytes)));
+  kPatchMagic.check(read(0, 0, std::min<uint64_t>(size, kMagicBytes)).view());
   if (size < kMagicBytes + kTrailerBytes) fail(Code::kCorrupt, "the patch is cut short");
-  const Bytes trailer = read(0, size - kTrailerBytes, kTrailerBytes);
+  const Bytes trailer = bytes_of(read(0, size - kTrailerBytes, kTrailerBytes).view());
   const auto index_bytes = load<uint64_t>(trailer.data());
   if (index_bytes > std::min(kMaxIndexBytes, size - kMagicBytes - kTrailerBytes)) {
     fail(Code::kCorrupt, "the patch is cut short, or its end is damaged");
   }
-  Sha256 hash;
-  for (uint64_t at = 0, end = 0; at < size - sizeof(Hash); at = end) {
-    cancel.check();
-    end = next_edge(at, kCellBytes, size - sizeof(Hash));
-    hash.update(read(0, at, end - at));
-  }
-  if (hash.finish() != load<Hash>(&trailer[sizeof(uint64_t)])) {
+  if (PatchChecksum::of(read, size - sizeof(Hash), run) != load<Hash>(&trailer[sizeof(uint64_t)])) {
     fail(Code::kCorrupt, "the patch is damaged or cut short: its checksum is wrong");
   }
   const uint64_t body_bytes = size - kTrailerBytes - index_bytes;
-  PatchIndex index = PatchIndex::decode(read(0, body_bytes, index_bytes));
+  PatchIndex index = PatchIndex::decode(read(0, body_bytes, index_bytes).view());
   if (index.parts.size() != 1 || !index.parts[0].name.empty() || index.part_bytes() != body_bytes) {
     fail(Code::kCorrupt, "the patch's index does not describe its {} bytes", body_bytes);
   }
@@ -43,7 +38,7 @@ PatchInfo write_patch(const Weights& before, const Weights& after, bool tensors_
                       const std::function<void(ByteView)>& write) {
   const Layout& layout = *after.layout();
   const Layout* base = options.codec == Codec::kDense ? nullptr : before.layout().get();
-  Sha256 hash;
+  PatchChecksum hash(run.threads);
   uint64_t size = 0;
   const auto put = [&](ByteView bytes) {
     hash.update(bytes);
@@ -89,24 +84,24 @@ PatchInfo write_patch(const Weights& before, const Weights& after, bool tensors_
   return describe_patch(index, size + sizeof(Hash));
 }
 
-OpenPatch OpenPatch::of_bytes(ByteView patch) {
+OpenPatch OpenPatch::of_bytes(ByteView patch, const RunOptions& run) {
   const auto read = [patch](size_t, uint64_t offset, uint64_t size) {
-    return bytes_of(patch.subspan(offset, size));
+    return PartBytes(patch.subspan(offset, size));
   };
-  return open_patch(patch.size(), read, {});
+  return open_patch(patch.size(), read, run);
 }
 
-OpenPatch OpenPatch::of_file(const fs::path& path, const Cancel& cancel) {
+OpenPatch OpenPatch::of_file(const fs::path& path, const RunOptions& run) {
   std::error_code absent;
   if (fs::exists(path, absent) && !fs::is_regular_file(path, absent)) {
     fail(Code::kUnsupported, "{} is not a patch: it is not a regular file", quote(path.string()));
   }
   // Opened for each read, so that a chain may be longer than the limit on open files.
   const auto read = [whole = fs::absolute(path)](size_t, uint64_t offset, uint64_t size) {
-    return File::open(whole).read(offset, size);
+    return PartBytes(File::open(whole).read(offset, size));
   };
   const uint64_t size = File::open(path).size();
-  return with_context(quote(path.string()), [&] { return open_patch(size, read, cancel); });
+  return with_context(quote(path.string()), [&] { return open_patch(size, read, run); });
 }
 
 uint64_t patch_file_bytes(const PatchIndex& index) {

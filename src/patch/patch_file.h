@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "patch/chain.h"
 
-// A patch as one run of bytes: magic, payloads, index, the index's size, and a SHA-256 of it all.
+// A patch as one run of bytes: magic, payloads, index, the index's size, and a checksum of it all.
 namespace pulse {
 
 // Passes the bytes of the patch between two sets of weights to `write`, in order.
@@ -19,8 +19,8 @@ struct OpenPatch {
   uint64_t bytes = 0;
 
   // `patch` must outlive the result.
-  static OpenPatch of_bytes(ByteView patch);
-  static OpenPatch of_file(const fs::path& path, const Cancel& cancel);
+  static OpenPatch of_bytes(ByteView patch, const RunOptions& run = {});
+  static OpenPatch of_file(const fs::path& path, const RunOptions& run);
 };
 
 // The size of the patch that has this index.

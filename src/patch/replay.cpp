@@ -165,6 +165,15 @@ void Replay::Cursor::read(const Range& window, MutableByteView out, Extents* bas
   apply_links(window, out);
 }
 
+bool Replay::Cursor::is_dense(const Range& cell) {
+  trace(cell.tensor);
+  if (starts_.empty()) return false;
+  bool dense = true;
+  for_each_chunk(starts_.size() - 1, cell,
+                 [&](const Found& found) { dense = dense && found.mode == ChunkMode::kDense; });
+  return dense;
+}
+
 Replay::Delta Replay::Cursor::delta(const Range& cell) {
   trace(cell.tensor);
   const ByteView before = replay_->base_->read(*ancestor_, cell.begin, before_.take(cell.size()));

@@ -46,6 +46,8 @@ class Replay final : public Weights {
 
     // `out` may be the base's own memory. Appends to `base_extents`, if given, what it read there.
     void read(const Range& window, MutableByteView out, Extents* base_extents = nullptr);
+    // Whether the last patch stores all of a cell's bytes.
+    bool is_dense(const Range& cell);
     // For one cell of a tensor that has an ancestor.
     Delta delta(const Range& cell);
     // The same with no base, and so no CRCs. Throws kUnsupported if a patch needs the old weights.

@@ -82,11 +82,22 @@ StagedChanges::StagedChanges(const Replay& replay, uint64_t budget, const RunOpt
   std::vector<Extents> before(cursors.size());
   std::vector<Extents> after(cursors.size());
 
+  // To list a dense cell's changes costs several times more than to decode it again. So a tensor
+  // with more than a few is left whole, and its dense cells are only proved.
+  std::vector<std::atomic<uint64_t>> dense_bytes(ancestors.size());
+  const auto stays_dense = [&](unsigned worker, const Range& cell) {
+    constexpr uint64_t kListedShare = 32;
+    if (!cursors[worker].is_dense(cell)) return false;
+    const uint64_t listed = std::max(4 * kKiB, layout.bytes(cell.tensor) / kListedShare);
+    if ((dense_bytes[cell.tensor] += cell.size()) > listed) whole[cell.tensor] = true;
+    return whole[cell.tensor].load();
+  };
+
   const auto stage_cell = [&](unsigned worker, const Range& cell) {
     Collected& own = collected[worker];
-    if (!ancestors[cell.tensor]) {
+    if (!ancestors[cell.tensor] || stays_dense(worker, cell)) {
       const MutableByteView bytes = own.scratch.take(cell.size());
-      cursors[worker].read(cell, bytes);
+      cursors[worker].read(cell, bytes, &before[worker]);
       add_extent(after[worker], {cell, codec::crc64(bytes)});
       return;
     }

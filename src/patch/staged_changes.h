@@ -11,7 +11,7 @@ class StagedChanges {
   enum class Kind : uint8_t {
     kUnchanged,
     kSparse,
-    kWhole,  // New, of 8-byte elements, or past the budget: read it from the replay.
+    kWhole,  // New, dense, of 8-byte elements, or past the budget: read it from the replay.
   };
 
   // One cell's changes: `count` of Change<Lane>, for the tensor's lane type.

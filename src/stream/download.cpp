@@ -104,8 +104,9 @@ PartReader Download::add_objects(size_t link, const Leg& leg, const PatchIndex& 
   return [this, first](size_t part, uint64_t offset, uint64_t size) {
     Object& object = objects_[first + part];
     start(object).wait(stop_);
-    if (object.cached.empty()) return spool_.read(object.item, offset, size);
-    return File::open(object.cached).read(offset, size);
+    if (object.item.memory) return PartBytes(ByteView(*object.item.memory).subspan(offset, size));
+    return PartBytes(object.cached.empty() ? spool_.read(object.item, offset, size)
+                                           : File::open(object.cached).read(offset, size));
   };
 }
 

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pulse_rl
@@ -61,6 +62,22 @@ def test_patches_of_several_chunks(pulse, tmp_path, stored, large_pair, codec):
     assert files_of(tmp_path / "out") == files_of(new)
     checkpoint = apply_patch(Checkpoint.from_files(read_files(old)), patch.read_bytes())
     assert checkpoint.files() == read_files(new)
+
+
+def test_the_reference_reads_every_kind_of_plane_in_a_patch_of_megabytes(pulse, tmp_path):
+    random = np.random.default_rng(1)
+    weights = random.standard_normal(20_000, np.float32) * 0.02
+    tensors = {
+        "f16": ("F16", (20_000,), weights.astype("<f2").tobytes()),
+        "widened": ("F32", (20_000,), (weights.view("<u4") >> 16 << 16).tobytes()),
+        "table": ("I64", (5000,), np.arange(5000, dtype="<i8").tobytes()),
+        "noise": ("I32", (300_000,), random.bytes(1_200_000)),
+    }
+    write_safetensors(tmp_path / "new/model.safetensors", tensors)
+    pulse("diff", "new", "new", "-o", "patch", "--codec", "dense")
+    files = read_files(tmp_path / "new")
+    patch = (tmp_path / "patch").read_bytes()
+    assert apply_patch(Checkpoint.from_files(files), patch).files() == files
 
 
 def test_stream(pulse, tmp_path, stored):

@@ -19,6 +19,11 @@ def sha256(data):
     return hashlib.sha256(data).digest()
 
 
+def checksum(data):
+    blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
+    return sha256(b"".join(sha256(block) if len(block) == 2**20 else block for block in blocks))
+
+
 def varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
@@ -175,6 +180,8 @@ def apply_index(base, index, read_part):
 
 
 def apply_patch(base, patch):
-    require(patch[:8] == b"PULSEPT\x01" and sha256(patch[:-32]) == patch[-32:], "not a whole patch")
+    require(
+        patch[:8] == b"PULSEPT\x01" and checksum(patch[:-32]) == patch[-32:], "not a whole patch"
+    )
     body = len(patch) - 40 - struct.unpack("<Q", patch[-40:-32])[0]
     return apply_index(base, patch[body:-40], lambda name, expected: patch[:body])
