@@ -1,12 +1,12 @@
 #include "trial.h"
 
 #include <fmt/core.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cstring>
 #include <thread>
 
+#include "base/parallel.h"
 #include "reports.h"
 
 namespace pulse::cli {
@@ -14,12 +14,6 @@ namespace {
 
 // Long enough that the C library takes its path for large buffers.
 constexpr size_t kBlockBytes = size_t{64} << 20;
-
-unsigned usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return 1;
-  return static_cast<unsigned>(std::clamp(CPU_COUNT(&cores), 1, 16));
-}
 
 template <typename View, typename Tensors>
 std::vector<View> views_of(Tensors& tensors) {
@@ -89,32 +83,50 @@ void expect_same_tensors(const std::vector<Tensor>& before, const std::vector<Te
 
 }  // namespace
 
+uint64_t CodecMethod::diff(std::span<const TensorView> before, std::span<const TensorView> after,
+                           const RunOptions& run) {
+  patch_ = pulse::diff(before, after, {codec_}, run);
+  return patch_.size();
+}
+
+void CodecMethod::stage(std::span<const MutableTensorView> weights, const RunOptions& run) {
+  staged_.emplace(patch_, weights, run);
+}
+
+Stand::Stand(const std::vector<Tensor>& before, const std::vector<Tensor>& after)
+    : before_(before), after_(after) {
+  expect_same_tensors(before, after);
+  live_ = before;
+}
+
+void Stand::run_round(Method& method, const RunOptions& run, MethodTimes& times,
+                      MemoryTimes& memory) {
+  const auto live = views_of<MutableTensorView>(live_);
+  const auto before = views_of<TensorView>(before_);
+  const auto after = views_of<TensorView>(after_);
+  method.reset();
+  time_best(memory.memcmp, [&] { expect_equal(live_, before_, run.threads); });
+  time_best(times.diff, [&] { times.bytes = method.diff(before, after, run); });
+  time_best(times.stage, [&] { method.stage(live, run); });
+  time_best(times.commit, [&] { method.commit(); });
+  expect_equal(live_, after_, run.threads);
+  time_best(memory.memcpy, [&] { copy(live_, before_, run.threads); });
+}
+
 Trial run_trial(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
                 const std::vector<Codec>& codecs, unsigned rounds, const RunOptions& run) {
-  expect_same_tensors(before, after);
-  Trial trial{.threads = run.threads > 0 ? run.threads : usable_cores()};
-  for (const Codec codec : codecs) trial.codecs.push_back({.codec = codec});
+  Stand stand(before, after);
+  Trial trial;
+  trial.threads = thread_count(run.threads);
+  for (const Codec codec : codecs) trial.codecs.push_back({{}, codec});
   const RunOptions silent{.threads = trial.threads, .cancel = run.cancel};
 
-  std::vector<Tensor> live = before;
-  const auto live_views = views_of<MutableTensorView>(live);
-  const auto before_views = views_of<TensorView>(before);
-  const auto after_views = views_of<TensorView>(after);
   uint64_t passes = 0;
   for (unsigned round = 0; round < rounds; ++round) {
     for (CodecTrial& entry : trial.codecs) {
-      time_best(trial.memcmp, [&] { expect_equal(live, before, trial.threads); });
-      Bytes patch;
-      time_best(entry.diff,
-                [&] { patch = diff(before_views, after_views, {entry.codec}, silent); });
-      std::optional<StagedPatch> staged;
-      time_best(entry.stage, [&] { staged.emplace(patch, live_views, silent); });
-      time_best(entry.commit, [&] { staged->commit(); });
-      expect_equal(live, after, trial.threads);
-      time_best(trial.memcpy, [&] { copy(live, before, trial.threads); });
-
-      entry.bytes = patch.size();
-      if (passes++ == 0) trial.counts = inspect_patch(ByteView(patch)).counts;
+      CodecMethod method(entry.codec);
+      stand.run_round(method, silent, entry, trial);
+      if (passes++ == 0) trial.counts = inspect_patch(method.patch()).counts;
       const uint64_t pass_bytes = trial.counts.dense_bytes;
       run.observer.progress({"bench", passes * pass_bytes, rounds * codecs.size() * pass_bytes});
     }

@@ -2,28 +2,76 @@
 
 #include "pulse/patch.h"
 
-// The measurements behind `pulse bench`.
+// The measurements behind `pulse bench`, which benchmarks/codecs also takes of other methods.
 namespace pulse::cli {
 
-struct CodecTrial {
-  Codec codec = Codec::kContext;
+// A way to send a step.
+class Method {
+ public:
+  virtual ~Method() = default;
+  // Lets go of the last round's output, off the clock.
+  virtual void reset() {}
+  // Keeps the patch, and returns its size.
+  virtual uint64_t diff(std::span<const TensorView> before, std::span<const TensorView> after,
+                        const RunOptions& run) = 0;
+  virtual void stage(std::span<const MutableTensorView> weights, const RunOptions& run) = 0;
+  virtual void commit() {}
+};
+
+class CodecMethod : public Method {
+ public:
+  explicit CodecMethod(Codec codec) : codec_(codec) {}
+  void reset() override { patch_ = Bytes(); }
+  uint64_t diff(std::span<const TensorView> before, std::span<const TensorView> after,
+                const RunOptions& run) override;
+  void stage(std::span<const MutableTensorView> weights, const RunOptions& run) override;
+  void commit() override { staged_->commit(); }
+  [[nodiscard]] ByteView patch() const { return patch_; }
+
+ private:
+  Codec codec_;
+  Bytes patch_;
+  std::optional<StagedPatch> staged_;
+};
+
+// Each time is the best of all rounds.
+struct MethodTimes {
   uint64_t bytes = 0;
   Seconds diff = Seconds::max();
   Seconds stage = Seconds::max();
   Seconds commit = Seconds::max();
 };
 
-// Each time is the best of all rounds.
-struct Trial {
-  unsigned threads = 0;
-  ChangeCounts counts;
+struct MemoryTimes {
   Seconds memcmp = Seconds::max();  // Of two equal copies of the weights.
   Seconds memcpy = Seconds::max();
+};
+
+// Adds a third copy of the weights, to patch. `before` and `after` must outlive it.
+class Stand {
+ public:
+  Stand(const std::vector<Tensor>& before, const std::vector<Tensor>& after);
+  // Times the baselines and the method in turn, so that a noisy machine slows them alike, and
+  // checks that the patched weights are exactly `after`. `run.threads` must not be 0.
+  void run_round(Method& method, const RunOptions& run, MethodTimes& times, MemoryTimes& memory);
+
+ private:
+  const std::vector<Tensor>& before_;
+  const std::vector<Tensor>& after_;
+  std::vector<Tensor> live_;
+};
+
+struct CodecTrial : MethodTimes {
+  Codec codec = Codec::kContext;
+};
+
+struct Trial : MemoryTimes {
+  unsigned threads = 0;
+  ChangeCounts counts;
   std::vector<CodecTrial> codecs;
 };
 
-// Holds three copies of the weights. Every round times the baselines and each codec in turn, so
-// that a noisy machine slows them alike, and checks that the patched weights are exactly `after`.
+// Every round takes each codec in turn.
 Trial run_trial(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
                 const std::vector<Codec>& codecs, unsigned rounds, const RunOptions& run);
 
