@@ -48,6 +48,7 @@ target_include_directories(pulse_internal INTERFACE src)
 target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})
 
 add_subdirectory(cli)
+add_subdirectory(benchmarks/codecs)
 include(cmake/install.cmake)
 if(PULSE_PYTHON)
   add_subdirectory(python)

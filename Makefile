@@ -23,7 +23,7 @@ PYTHON_SOURCE = $(sort $(foreach folder,python examples benchmarks scripts, \
                   $(if $(shell find $(folder) -name '*.py' 2>/dev/null),$(folder))))
 FILES ?= $(CPP_FILES)
 
-.PHONY: build install demo test sanitize lint lint-cpp lint-python format clean \
+.PHONY: build install demo test bench sanitize lint lint-cpp lint-python format clean \
         release-check wheel wheel-check tsan aarch64 release-build sanitize-build python-packages
 
 build:
@@ -48,6 +48,18 @@ test:
 	  PARTS="-DPULSE_TESTS=ON -DPULSE_PYTHON=ON"
 	ctest --preset release
 	$(VENV)/python -m pytest
+
+# Only the standard run redraws the README's plot.
+bench:
+	@scripts/install_system.sh build python
+	@scripts/install_python.sh bindings
+	@$(MAKE) -j2 release-build python-packages EXTRA=bench \
+	  PARTS="-DPULSE_TESTS=OFF -DPULSE_PYTHON=ON"
+	cmake --build --preset release --target codec_bench
+	PYTHONPATH=python $(VENV)/python benchmarks/codecs_bench.py --json build/bench/codecs.json \
+	  --plot $(if $(OLD)$(GB)$(ROUNDS),build/bench,docs/figures)/codecs.svg \
+	  $(if $(GB),--gigabytes "$$GB") $(if $(ROUNDS),--rounds "$$ROUNDS") \
+	  $(if $(CACHE),--cache "$$CACHE") $(if $(OLD),"$$OLD") $(if $(NEW),"$$NEW")
 
 sanitize: sanitize-build
 	@scripts/install_s3_server.sh

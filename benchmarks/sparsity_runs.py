@@ -53,20 +53,24 @@ class Run:
     def over(self, key: str, first: int, last: int) -> list[float]:
         return [value for step, value in self.series(key).items() if first <= step <= last]
 
+    def pull(self, step: int, folder: Path) -> None:
+        """The weights as a worker had them after `step`."""
+        pulse_rl.pull(self._stream, folder, step=step)
+
     def compare(self, start: int, distances: Iterable[int]) -> dict[int, dict[str, Any]]:
         """`pulse analyze` of step `start` against each step that lies one of `distances` on."""
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             before, after = Path(scratch, "before"), Path(scratch, "after")
-            pulse_rl.pull(self._stream, before, step=start)
+            self.pull(start, before)
             found = {}
             for distance in distances:
-                pulse_rl.pull(self._stream, after, step=start + distance)
+                self.pull(start + distance, after)
                 found[distance] = _analyze(before, after)
             return found
 
     def first_weights(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            pulse_rl.pull(self._stream, Path(scratch, "first"), step=0)
+            self.pull(0, Path(scratch, "first"))
             return _analyze(Path(scratch, "first"), "--lr", self.recipe.lr, "--betas", "0.9,0.99")
 
     def _read_log(self) -> list[dict[str, Any]]:

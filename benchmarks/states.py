@@ -9,15 +9,19 @@ from safetensors.torch import load_file
 State = dict[str, torch.Tensor]
 
 
-def mapped(folder: Path) -> State:
-    files = sorted(folder.glob("*.safetensors"))
+def mapped(checkpoint: Path) -> State:
+    files = [checkpoint] if checkpoint.is_file() else sorted(checkpoint.glob("*.safetensors"))
     if not files:
-        sys.exit(f"{folder} holds no safetensors file")
+        sys.exit(f"there is no safetensors file at {checkpoint}")
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def load(folder: Path) -> State:
     return {name: tensor.clone() for name, tensor in mapped(folder).items()}
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
 
 
 def size_of(state: State) -> int:
