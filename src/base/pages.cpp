@@ -37,6 +37,8 @@ Pages Pages::of_file(const File& file, uint64_t bytes) {
   if (start == MAP_FAILED) fail_errno("map", file.path());
   Pages pages(start, mapped);
   pages.usable_ = pages.mapped_.first(bytes);
+  // Where the file system allows, one fault then makes 2 MiB writable, and not 4 KiB.
+  ::madvise(start, mapped, MADV_HUGEPAGE);
   return pages;
 }
 
