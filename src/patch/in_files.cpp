@@ -13,8 +13,8 @@
 namespace pulse {
 namespace {
 
-std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path) {
-  return Checkpoint::open(path, {std::string(kSingleFileName)});
+std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path, LayoutPtr similar = nullptr) {
+  return Checkpoint::open(path, {std::string(kSingleFileName), std::nullopt, std::move(similar)});
 }
 
 bool same_file(const fs::path& left, const fs::path& right) {
@@ -77,7 +77,7 @@ void write_out(const Replay& replay, CheckpointWriter& writer, const RunOptions&
 PatchInfo diff_files(const fs::path& before, const fs::path& after, const fs::path& patch,
                      const DiffOptions& options, const RunOptions& run) {
   const auto old_weights = open_checkpoint(before);
-  const auto new_weights = open_checkpoint(after);
+  const auto new_weights = open_checkpoint(after, old_weights->layout());
   note_left_out(*new_weights, run.observer);
   std::vector<fs::path> inputs;
   add_files(*old_weights, before, inputs);

@@ -111,7 +111,7 @@ class OpenCheckpoint final : public Checkpoint {
     }
     std::vector<FileEntry> files = read_file_table(sources_);
     with_context(quote(path.string()), [&] {
-      layout_ = Layout::from_files(std::move(files));
+      layout_ = Layout::from_files(std::move(files), options.similar.get());
       if (!is_single_file_ && !options.only_files) check_no_shard_is_missing(*layout_);
     });
     check_sources();

@@ -13,6 +13,8 @@ class Checkpoint : public Weights {
     std::string single_file_name;
     // If set, a folder's files are exactly these, and whatever else it holds is ignored.
     std::optional<std::vector<std::string>> only_files;
+    // Fast path: headers that are this layout's are not parsed again.
+    LayoutPtr similar;
   };
 
   // Reads the headers and side files. Refuses what is not a whole checkpoint, saying what it is.
