@@ -1,5 +1,6 @@
 #include "stream/spool.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -48,6 +49,13 @@ Bytes Spool::read(const Item& item, uint64_t offset, uint64_t size) const {
 
 std::shared_ptr<const Bytes> Spool::whole(const Item& item) const {
   return item.memory ? item.memory : std::make_shared<const Bytes>(read(item, 0, item.bytes));
+}
+
+void Spool::discard(const Item& item) const {
+  if (item.memory) return;
+  // Where the file system has no holes, the space comes back when the spool goes.
+  ::fallocate(file_->descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              static_cast<off_t>(item.offset), static_cast<off_t>(item.bytes));
 }
 
 }  // namespace pulse

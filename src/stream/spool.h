@@ -25,6 +25,8 @@ class Spool {
   Item put(Bytes bytes);
   [[nodiscard]] Bytes read(const Item& item, uint64_t offset, uint64_t size) const;
   [[nodiscard]] std::shared_ptr<const Bytes> whole(const Item& item) const;
+  // Gives back the disk space of an item that will not be read again.
+  void discard(const Item& item) const;
 
  private:
   const fs::path folder_;

@@ -47,6 +47,7 @@ void Upload::send(Object& object) {
     object.hash =
         store_object(*self->stream_.access().store, keys::object(self->folder(), object.name),
                      *self->spool_.whole(item), self->stop_);
+    self->spool_.discard(item);
     self->options_.observer.progress(
         {"upload", self->sent_bytes_ += item.bytes, self->sealed_bytes_});
   });
