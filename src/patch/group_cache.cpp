@@ -17,6 +17,22 @@ uint64_t memory_cost(const GroupEntry& entry) {
          (unpacks ? std::min(kMostUnpacked, entry.bytes * kUnpackedFactor) : 0);
 }
 
+constexpr uint64_t kMostCacheBytes = 512 * kMiB;
+
+// Room for the groups of each link that threads are in, and for many writers' groups side by side.
+uint64_t wanted_bytes(const Chain& chain) {
+  constexpr uint64_t kGroupsInUse = 3;
+  uint64_t wanted = 64 * kMiB;
+  for (const Link& link : chain.links()) {
+    uint64_t largest = 0;
+    for (const Link::Group& group : link.groups) {
+      largest = std::max(largest, memory_cost(*group.entry));
+    }
+    wanted += std::max(kMiB, kGroupsInUse * largest);
+  }
+  return wanted;
+}
+
 std::shared_ptr<const OpenGroup> open_group(const Link& link, const Link::Group& place) {
   const Layout& layout = *link.geometry;
   auto group = std::make_shared<OpenGroup>();
@@ -51,6 +67,9 @@ const OpenGroup::Chunk* OpenGroup::chunk_at(uint64_t position) const {
       chunks.begin(), chunks.end(), [&](const Chunk& chunk) { return chunk.position < position; });
   return found != chunks.end() && found->position == position ? &*found : nullptr;
 }
+
+GroupCache::GroupCache(const Chain& chain)
+    : wanted_(wanted_bytes(chain)), budget_(std::min(wanted_, kMostCacheBytes)) {}
 
 std::shared_ptr<const OpenGroup> GroupCache::open(const Link& link, size_t group) {
   const std::shared_ptr<Slot> slot = slot_for(*link.groups[group].entry);

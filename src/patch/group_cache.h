@@ -27,8 +27,11 @@ struct OpenGroup {
 // The groups that were used last, within a budget of memory. Threads share one.
 class GroupCache {
  public:
-  explicit GroupCache(uint64_t budget) : budget_(budget) {}
+  // The budget follows the sizes of the chain's groups, up to a limit.
+  explicit GroupCache(const Chain& chain);
 
+  // Whether a pass in order opens each group about once.
+  [[nodiscard]] bool holds_every_link() const { return wanted_ == budget_; }
   std::shared_ptr<const OpenGroup> open(const Link& link, size_t group);
 
  private:
@@ -42,6 +45,7 @@ class GroupCache {
 
   std::shared_ptr<Slot> slot_for(const GroupEntry& entry);
 
+  const uint64_t wanted_;
   const uint64_t budget_;
   std::mutex mutex_;
   Slots newest_first_;

@@ -11,13 +11,6 @@ namespace {
 
 using codec::ChunkMode;
 
-// Room for every link's current group, and for many writers' groups side by side.
-uint64_t cache_budget(const Chain& chain) {
-  constexpr uint64_t kLeast = 64 * kMiB;
-  constexpr uint64_t kMost = 256 * kMiB;
-  return std::min(kMost, kLeast + chain.links().size() * kMiB);
-}
-
 uint32_t load_lane(const uint8_t* from, unsigned lane_bytes) {
   if (lane_bytes == 2) return load<uint16_t>(from);
   return lane_bytes == 1 ? *from : load<uint32_t>(from);
@@ -54,13 +47,14 @@ struct Replay::Cursor::Found {
 };
 
 Replay::Replay(Chain chain, const Weights* base)
-    : chain_(std::move(chain)), base_(base), groups_(cache_budget(chain_)) {}
+    : chain_(std::move(chain)), base_(base), groups_(chain_) {}
 
 Replay::~Replay() = default;
 
 uint64_t Replay::window_bytes() const {
-  constexpr size_t kLongChain = 32;
-  return chain_.links().size() > kLongChain ? 4 * kWindowBytes : kWindowBytes;
+  // A cell stays in a core's own cache from its first patch to its last. But if groups must be
+  // opened again for each window, it is better to have few windows.
+  return groups_.holds_every_link() ? kCellBytes : 4 * kWindowBytes;
 }
 
 std::vector<Replay::Cursor> Replay::cursors(const RunOptions& run) const {
@@ -80,7 +74,7 @@ ByteView Replay::read(size_t tensor, uint64_t offset, MutableByteView scratch) c
   Scratch edge;
   const uint64_t size = layout()->bytes(tensor);
   for (uint64_t at = offset, end = 0; at < offset + scratch.size(); at = end) {
-    end = next_edge(at, kWindowBytes, offset + scratch.size());
+    end = next_edge(at, window_bytes(), offset + scratch.size());
     const MutableByteView out = scratch.subspan(at - offset, end - at);
     const Range cells{tensor, at - at % kCellBytes, next_edge(end - 1, kCellBytes, size)};
     const MutableByteView decoded = cells.size() == out.size() ? out : edge.take(cells.size());

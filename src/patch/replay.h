@@ -29,7 +29,7 @@ class Replay final : public Weights {
   [[nodiscard]] const LayoutPtr& layout() const override { return chain_.layout(); }
   [[nodiscard]] ByteView read(size_t tensor, uint64_t offset,
                               MutableByteView scratch) const override;
-  // Windows of this size make the best of the cache of groups.
+  // Windows of this size make the best of the processor's cache, and of the cache of groups.
   [[nodiscard]] uint64_t window_bytes() const;
 
   // How a cell differs from the base. The views last until the cursor is used again.
