@@ -139,6 +139,14 @@ StagedChanges::StagedChanges(const Replay& replay, uint64_t budget, const RunOpt
   });
 }
 
+bool StagedChanges::would_overflow(const Chain& chain, uint64_t budget) {
+  constexpr uint64_t kRepeats = 2;  // Allows for weights that change in more than one patch.
+  uint64_t changed = 0;
+  for (const Link& link : chain.links()) changed += link.index->counts.changed;
+  return chain.links().size() > 1 && changed / kRepeats * sizeof(Change<uint16_t>) >
+                                         (budget == 0 ? default_budget(*chain.layout()) : budget);
+}
+
 std::span<const Cell> StagedChanges::cells(const Range& range) const {
   const auto first_from = [&](uint64_t offset) {
     return std::partition_point(cells_.begin(), cells_.end(), [&](const Cell& cell) {

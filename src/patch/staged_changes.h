@@ -31,6 +31,9 @@ class StagedChanges {
   // weights, and at least 128 MiB.
   StagedChanges(const Replay& replay, uint64_t budget, const RunOptions& run);
 
+  // Whether most of the changes of a chain of several patches are likely to be past the budget.
+  [[nodiscard]] static bool would_overflow(const Chain& chain, uint64_t budget);
+
   [[nodiscard]] const ReplayProof& proof() const { return proof_; }
   [[nodiscard]] Kind kind(size_t tensor) const { return kinds_[tensor]; }
   // Those of a kSparse tensor that start in `range`, in order.

@@ -62,7 +62,8 @@ std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, J
     const bool holds_own = own != nullptr && journey.holding() && journey.holding()->weights == own;
     changes.reset();
     std::vector<uint64_t> crcs;
-    if (holds_own && replay.base() == own) {
+    const bool from_own = holds_own && replay.base() == own;
+    if (from_own && !StagedChanges::would_overflow(replay.chain(), budget)) {
       changes = std::make_unique<StagedChanges>(replay, budget, journey.run());
       crcs = changes->proof().crcs;
       journey.check_arrival(replay, crcs);
@@ -70,11 +71,17 @@ std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, J
       write_changes(mirror, replay, *changes, journey.run().threads);
     } else {
       if (holds_own) {
-        // The mirror is still a way to the target, until the anchor is known to be whole.
+        // The mirror is still a way to the target, until the download is known to be whole.
         download.wait();
         journey.drop_holding();
       }
-      crcs = overwrite_mirror(mirror, replay, journey.run());
+      try {
+        crcs = overwrite_mirror(mirror, replay, journey.run());
+      } catch (const LinkError& error) {
+        // The old weights may be the cause, and are gone, so no link can be blamed.
+        if (from_own) throw Error(error.code(), error.what());
+        throw;
+      }
       journey.check_arrival(*mirror.weights(replay.layout()), crcs);
     }
     settle_mirror(mirror, replay.layout(), crcs, Position::of(journey.target()));

@@ -101,6 +101,50 @@ TEST_F(Reading, PastItsBudgetAnUpdateIsWhole) {
   }
 }
 
+TEST_F(Reading, CatchingUpReadsATargetOnce) {
+  elements_ = 400'000;
+  publish_versions(1);
+  Model engine = models_[0];
+  std::atomic<uint64_t> bytes_read = 0;
+  uint64_t model_bytes = 0;
+  std::vector<TargetTensor> target;
+  for (const Tensor& tensor : engine) {
+    target.push_back({tensor.info, {}, [&](uint64_t offset, MutableByteView out) {
+                        std::copy_n(tensor.data.data() + offset, out.size(), out.data());
+                        bytes_read += out.size();
+                      }});
+    model_bytes += tensor.data.size();
+  }
+  Subscriber subscriber(stream_, {{}, Base::kTarget});
+  subscriber.stage({}, kNoWait, target)->commit();
+  publish_versions(12);
+  bytes_read = 0;
+  const Update update = subscriber.stage({}, kNoWait, target).value();
+  EXPECT_EQ(update.arrival().patches, 12);
+  EXPECT_EQ(bytes_read, model_bytes);
+  EXPECT_EQ(contents(update), models_.back());
+}
+
+TEST_F(Reading, PatchesFarPastTheBudgetGoStraightIntoTheMirror) {
+  publish_versions(4);
+  for (const bool damaged : {false, true}) {
+    SubscriberOptions options;
+    options.stage_bytes = 100;
+    options.mirror = temp_ / (damaged ? "damaged" : "whole");
+    Subscriber subscriber(stream_, options);
+    Model engine = zeroed(models_[0]);
+    subscriber.stage({0}, kNoWait)->apply_to(writable(engine));
+    if (damaged) File::open_or_create(options.mirror / "mirror-block-0").write(0, Bytes(30'000));
+    Update update = subscriber.stage({}, kNoWait).value();
+    EXPECT_EQ(update.arrival().anchor.has_value(), damaged);
+    // A pass that staged changes first would have found none in the empty tensor.
+    EXPECT_EQ(update.change(1), Change::kWhole);
+    EXPECT_EQ(engine, models_[0]);
+    update.apply_to(writable(engine));
+    EXPECT_EQ(engine, models_[3]);
+  }
+}
+
 TEST_F(Reading, AMirrorFollowsTensorsThatComeGoAndChangeType) {
   Publisher publisher(stream_);
   advance(publisher);
