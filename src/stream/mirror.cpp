@@ -73,17 +73,11 @@ Mirror::Mirror(Backing backing, fs::path folder, const RunOptions& run)
   }
   try {
     if (const std::optional<Bytes> table = read_file(folder_ / kTable, kMaxIndexBytes))
-      load(*table, run);
+      load(*table);
   } catch (const Error& error) {
-    if (error.code() == Code::kCancelled) throw;
     if (error.code() == Code::kUnsupported)
       fail(error.code(), "{}: {}", quote(folder_.string()), error.what());
-    run.observer.warn(fmt::format("the mirror in {} is damaged, and will be rebuilt: {}",
-                                  quote(folder_.string()), error.what()));
-    slots_.clear();
-    saved_files_.reset();
-    next_block_ = 0;
-    unsettle();
+    forget_damaged(error.what(), run.observer);
   }
   remove_stray_blocks();
 }
@@ -91,6 +85,29 @@ Mirror::Mirror(Backing backing, fs::path folder, const RunOptions& run)
 Mirror::~Mirror() {
   // Closing would not do: a data loader's forked workers share the lock, and may live on.
   if (lock_) ::flock(lock_->descriptor(), LOCK_UN);
+}
+
+void Mirror::check(const RunOptions& run) {
+  if (!needs_check_) return;
+  try {
+    check_crcs(slots_, run);
+  } catch (const Error& error) {
+    if (error.code() != Code::kCorrupt) throw;
+    forget_damaged(error.what(), run.observer);
+  }
+  needs_check_ = false;
+}
+
+void Mirror::forget_damaged(std::string_view cause, const Observer& observer) {
+  observer.warn(fmt::format("the mirror in {} is damaged, and will be rebuilt: {}",
+                            quote(folder_.string()), cause));
+  unsettle();
+  slots_.clear();
+  held_bytes_ = 0;
+  open_block_.reset();
+  saved_files_.reset();
+  next_block_ = 0;
+  remove_stray_blocks();
 }
 
 const Mirror::Slot* Mirror::find(const TensorInfo& info, uint64_t begin, uint64_t end) const {
@@ -112,6 +129,7 @@ std::unique_ptr<Weights> Mirror::weights(const LayoutPtr& layout) const {
 
 void Mirror::unsettle() {
   label_.reset();
+  needs_check_ = false;
   std::error_code error;
   if (lock_ && !fs::remove(folder_ / kTable, error) && error) {
     fail(Code::kIo, "cannot remove {}: {}", quote((folder_ / kTable).string()), error.message());
@@ -120,6 +138,8 @@ void Mirror::unsettle() {
 
 void Mirror::drop_unless(const std::function<bool(const Slot&)>& keep) {
   if (std::erase_if(slots_, [&](const auto& entry) { return !keep(entry.second); }) == 0) return;
+  held_bytes_ = 0;
+  for (const auto& entry : slots_) held_bytes_ += entry.second.bytes().size();
   if (open_block_.use_count() == 1) open_block_.reset();
   remove_stray_blocks();
 }
@@ -144,23 +164,26 @@ void Mirror::reserve(uint64_t bytes, size_t count) {
 
 Mirror::Slot& Mirror::place(const TensorInfo& info, uint64_t begin, uint64_t end) {
   if (find(info, begin, end) != nullptr) return slots_.find(info.name)->second;
-  constexpr uint64_t kSharedBlockBytes = 32 * kMiB;
+  // Blocks grow with the mirror, so that a tiny model takes little, and a huge one stays within the
+  // kernel's limit of about 65,000 mappings.
+  const uint64_t shared_block_bytes = std::max(32 * kMiB, held_bytes_ / 64);
   const uint64_t bytes = end - begin;
   const bool fits = open_block_ && open_offset_ + bytes <= open_block_->pages.bytes().size();
   Slot slot{info, begin, end};
-  if (!fits && bytes >= kSharedBlockBytes / 16) {
+  if (!fits && bytes >= shared_block_bytes / 16) {
     slot.block = new_block(bytes);
   } else if (bytes > 0) {
     if (!fits) {
-      // Blocks grow, so that a tiny model takes little and a huge one takes few mappings.
       const uint64_t last = open_block_ ? open_block_->pages.bytes().size() : 0;
-      reserve(std::min(kSharedBlockBytes, 2 * std::max(last, bytes)), 1);
+      reserve(std::min(shared_block_bytes, 2 * std::max(last, bytes)), 1);
     }
     slot.block = open_block_;
     slot.offset = open_offset_;
     open_offset_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
   }
-  return slots_[info.name] = std::move(slot);
+  Slot& placed = slots_[info.name];
+  held_bytes_ += bytes - placed.bytes().size();
+  return placed = std::move(slot);
 }
 
 void Mirror::settle(Label label) {
@@ -195,7 +218,7 @@ void Mirror::save() {
   remove_stray_blocks();
 }
 
-void Mirror::load(ByteView table, const RunOptions& run) {
+void Mirror::load(ByteView table) {
   const size_t body_bytes = table.size() - std::min(table.size(), sizeof(Hash));
   if (body_bytes < kMagicBytes ||
       sha256(table.first(body_bytes)) != pulse::load<Hash>(&table[body_bytes])) {
@@ -232,10 +255,11 @@ void Mirror::load(ByteView table, const RunOptions& run) {
       next_block_ = std::max(next_block_, number + 1);
     }
     slots_[slot.info.name] = slot;
+    held_bytes_ += slot.bytes().size();
   }
   in.expect_end();
-  check_crcs(slots_, run);
   label_ = std::move(label);
+  needs_check_ = true;
 }
 
 void Mirror::remove_stray_blocks() const {

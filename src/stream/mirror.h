@@ -34,9 +34,16 @@ class Mirror {
 
   enum class Backing : uint8_t { kMemory, kTemporaryFiles, kLastingFiles };
 
-  // Lasting files are locked, and are taken up only if every slot has its CRC.
+  // Lasting files are locked and taken up, but their weights are not yet read: see `check`.
   Mirror(Backing backing, fs::path folder, const RunOptions& run);
   ~Mirror();
+
+  // Reads the weights that an earlier process left, and forgets them with a warning unless every
+  // slot has its CRC. Only a caller that checks the CRCs of what it reads may leave this out.
+  void check(const RunOptions& run);
+  [[nodiscard]] bool needs_check() const { return needs_check_; }
+  // Warns, and empties the mirror.
+  void forget_damaged(std::string_view cause, const Observer& observer);
 
   // Empty from the first change until `settle`.
   [[nodiscard]] const std::optional<Label>& label() const { return label_; }
@@ -60,7 +67,7 @@ class Mirror {
   [[nodiscard]] fs::path block_path(uint64_t number) const;
   std::shared_ptr<Block> new_block(uint64_t bytes);
   void save();
-  void load(ByteView table, const RunOptions& run);
+  void load(ByteView table);
   void remove_stray_blocks() const;
 
   Backing backing_;
@@ -71,7 +78,9 @@ class Mirror {
   std::shared_ptr<Block> open_block_;
   uint64_t open_offset_ = 0;
   uint64_t next_block_ = 0;
+  uint64_t held_bytes_ = 0;  // In all slots.
   std::optional<Hash> saved_files_;
+  bool needs_check_ = false;
 };
 
 }  // namespace pulse

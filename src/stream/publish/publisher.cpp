@@ -27,7 +27,6 @@ std::unique_ptr<Draft::Impl> begin_draft(const std::shared_ptr<Publisher::Impl>&
                                          const VersionOptions& version,
                                          const std::optional<std::vector<Shard>>& shards,
                                          const Cancel& cancel) {
-  publisher->check_usable();
   Plan plan = publisher->agree_on_plan(version, shards, cancel);
   if (plan.action == Plan::Action::kSkip) return nullptr;
   return std::make_unique<Draft::Impl>(publisher, std::move(plan), version, shards, cancel);
@@ -54,6 +53,23 @@ Receipt send_checkpoint(const std::shared_ptr<Publisher::Impl>& publisher,
   return draft.finish({}, layout);
 }
 
+// A checkpoint can be read twice, so a mirror from an earlier process needs no pass of its own: the
+// encoder finds any damage.
+Receipt send_or_rebuild(const std::shared_ptr<Publisher::Impl>& publisher,
+                        const Checkpoint& checkpoint, const VersionOptions& version,
+                        const Cancel& cancel) {
+  Mirror& mirror = *publisher->mirror;
+  const bool unchecked = mirror.needs_check();
+  try {
+    return send_checkpoint(publisher, checkpoint, version, cancel);
+  } catch (const Error& error) {
+    if (!unchecked || mirror.label() || error.code() != Code::kCorrupt) throw;
+  }
+  mirror.forget_damaged("its weights have changed", publisher->options.observer);
+  publisher->may_restore = true;
+  return send_checkpoint(publisher, checkpoint, version, cancel);
+}
+
 }  // namespace
 
 Publisher::Impl::Impl(Stream location, PublisherOptions given)
@@ -67,8 +83,10 @@ Ledger* Publisher::Impl::open_state() {
   const bool lasting = !options.state.empty();
   const fs::path folder =
       ranks.alone() ? options.state : options.state / fmt::format("rank-{}", ranks.rank());
-  mirror.emplace(lasting ? Mirror::Backing::kLastingFiles : Mirror::Backing::kMemory, folder,
-                 RunOptions{options.threads, {}, options.observer});
+  const RunOptions run{options.threads, {}, options.observer};
+  mirror.emplace(lasting ? Mirror::Backing::kLastingFiles : Mirror::Backing::kMemory, folder, run);
+  // Later, a rank that was cancelled in the check would leave the others waiting.
+  if (!ranks.alone()) mirror->check(run);
   if (!ranks.leads()) return nullptr;
   return &ledger.emplace(stream, options, lasting ? options.state / "publisher.json" : fs::path());
 }
@@ -112,6 +130,8 @@ Publisher::~Publisher() {
 std::optional<Draft> Publisher::begin(const VersionOptions& version,
                                       const std::optional<std::vector<Shard>>& shards,
                                       const Cancel& cancel) {
+  impl_->check_usable();
+  impl_->mirror->check({impl_->options.threads, cancel, impl_->options.observer});
   std::unique_ptr<Draft::Impl> draft = begin_draft(impl_, version, shards, cancel);
   return draft ? std::optional<Draft>(std::move(draft)) : std::nullopt;
 }
@@ -148,9 +168,11 @@ Receipt Publisher::publish_checkpoint(const fs::path& checkpoint, const VersionO
   impl_->check_usable();
   if (!impl_->ranks.alone())
     fail(Code::kInvalidArgument, "a checkpoint is published by one process, not by ranks");
-  const std::unique_ptr<Checkpoint> source = Checkpoint::open(checkpoint, {});
+  const std::optional<Mirror::Label>& last = impl_->mirror->label();
+  const std::unique_ptr<Checkpoint> source =
+      Checkpoint::open(checkpoint, {.similar = last ? last->layout : nullptr});
   note_left_out(*source, impl_->options.observer);
-  Receipt receipt = send_checkpoint(impl_, *source, version, cancel);
+  Receipt receipt = send_or_rebuild(impl_, *source, version, cancel);
   try {
     receipt.wait(cancel);
     return receipt;

@@ -67,10 +67,14 @@ struct Subscriber::Impl {
   }
 
   void open_mirror(const Cancel& cancel) {
+    if (mirror && !mirror->needs_check()) return;
+    const RunOptions run{options.reader.threads, cancel, options.reader.observer};
     const bool lasting = !options.mirror.empty();
-    mirror.emplace(lasting ? Mirror::Backing::kLastingFiles : Mirror::Backing::kMemory,
-                   options.mirror,
-                   RunOptions{options.reader.threads, cancel, options.reader.observer});
+    if (!mirror) {
+      mirror.emplace(lasting ? Mirror::Backing::kLastingFiles : Mirror::Backing::kMemory,
+                     options.mirror, run);
+    }
+    mirror->check(run);
     if (mirror->label()) reached = Position::from_notes(mirror->label()->notes);
   }
 
@@ -213,7 +217,7 @@ std::optional<Update> Subscriber::stage(const Selector& selector, std::optional<
   if (self.options.base != Base::kTarget && !target.empty()) {
     fail(Code::kInvalidArgument, "this subscriber does not use the target as its base");
   }
-  if (self.options.base == Base::kMirror && !self.mirror) self.open_mirror(cancel);
+  if (self.options.base == Base::kMirror) self.open_mirror(cancel);
   const bool any_newer = !selector.version && !selector.step && !selector.pin;
   const auto began = std::chrono::steady_clock::now();
   while (true) {

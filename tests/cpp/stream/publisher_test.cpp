@@ -1,6 +1,7 @@
 #include <future>
 
 #include "fixture.h"
+#include "stream/mirror.h"
 
 namespace pulse::testing {
 namespace {
@@ -175,6 +176,17 @@ TEST_F(Publishing, TheLoserOfTwoWritersStopsUnlessItTakesOver) {
   publish_versions(1);
   EXPECT_FALSE(advance(persistent).full);
   EXPECT_EQ(fetch({3}), models_[3]);
+}
+
+TEST(Mirror, TensorsThatComeOneByOneShareMappings) {
+  constexpr size_t kTensors = 3000;
+  Mirror mirror(Mirror::Backing::kMemory, {}, {});
+  std::set<const Mirror::Block*> blocks;
+  for (size_t tensor = 0; tensor < kTensors; ++tensor) {
+    const TensorInfo info{std::to_string(tensor), Dtype::kBF16, {kMiB}};
+    blocks.insert(mirror.place(info, 0, info.bytes()).block.get());
+  }
+  EXPECT_LT(blocks.size(), kTensors / 2);
 }
 
 TEST_F(Publishing, StateKeepsTheMirrorAndTheFenceBetweenProcesses) {
