@@ -1,4 +1,4 @@
-"""Measures streams through MinIO, over loopback links of limited rate.
+"""Measures a running stream: a live reader's lag, the upload a step, and requests.
 
     PYTHONPATH=python:tests python benchmarks/bucket.py OLD NEW [--paper BYTES SECONDS]
 
@@ -9,7 +9,6 @@ is missed.
 
 import argparse
 import multiprocessing
-import os
 import random
 import statistics
 import sys
@@ -32,18 +31,11 @@ PAPER_ANCHOR_EVERY = 50
 POLL = 0.25
 
 
-def connect(url: str) -> None:
-    environment = servers.aws_environment(url)
-    os.environ.clear()
-    os.environ.update(environment)
-
-
 def read(url: str, stream: str, folder: Path | None, results: Connection) -> None:
     """Reports when it has each version, verified: in a mirror, or in `folder`."""
-    connect(url)
+    servers.connect(url)
     subscriber = pulse_rl.Subscriber(stream, poll=POLL)
     puller = pulse_rl.Puller(stream, folder) if folder else None
-    results.send(time.monotonic())
     while True:
         if puller is None:
             with subscriber.stage() as update:
@@ -76,30 +68,14 @@ def link(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
     paper_seconds = args.paper[1] + 2 * args.paper[0] / rate if args.paper else None
     stream = f"s3://{s3.create_bucket()}/link"
 
-    def share_of_link(label: str, size: int, taken: float) -> Figure:
-        return Figure(
-            label,
-            100 * size / taken / rate,
-            "%",
-            90,
-            f"{size / MB:.0f} MB in {taken:.1f} s",
-            at_least=True,
-        )
-
     with servers.Link(s3.port, args.megabits) as wire, tempfile.TemporaryDirectory() as scratch:
-        connect(wire.url)
+        servers.connect(wire.url)
         publisher = pulse_rl.Publisher(stream, dtype=None)
-        taken = seconds(lambda: publisher.publish(states[0]).wait())
-        anchor_bytes = pulse_rl.log(stream)[0].bytes
-        yield share_of_link("upload of version 0, encoding included", anchor_bytes, taken)
+        publisher.publish(states[0]).wait()
         turn = 0
         for place, folder in (("memory", None), ("files", Path(scratch, "model"))):
             with reader(wire.url, stream, folder) as arrivals:
-                started = arrivals.recv()
-                taken = arrivals.recv()[0] - started
-                yield share_of_link(
-                    f"cold start to {place}, decoding included", anchor_bytes, taken
-                )
+                arrivals.recv()  # The cold start, which headline.py measures.
                 times = []
                 for _ in range(args.rounds):
                     time.sleep(
@@ -129,14 +105,17 @@ def link(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
         publisher.publish(states[(turn + 1) % 2], anchor=True).wait()
         before = wire.up.bytes
         taken = seconds(publisher.close)
-        yield share_of_link("a later anchor, compression included", wire.up.bytes - before, taken)
+        size = wire.up.bytes - before
+        label = "a later anchor, compression included, of the link"
+        detail = f"{size / MB:.0f} MB in {taken:.1f} s"
+        yield Figure(label, 100 * size / taken / rate, "%", 90, detail, at_least=True)
 
 
 def upload(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
     """All that is stored from one anchor to the next, under the default rule."""
     states = [load(args.old), load(args.new)]
     bucket = s3.create_bucket()
-    connect(s3.url)
+    servers.connect(s3.url)
     with pulse_rl.Publisher(f"s3://{bucket}/upload", dtype=None) as publisher:
         publisher.publish(states[0]).wait()
         first = sum(s3.sizes(bucket).values())
@@ -158,7 +137,7 @@ def requests(_: argparse.Namespace, __: servers.S3Server) -> Iterator[Figure]:
     """A real stream of 10,000 versions, read over HTTP, where the server counts."""
     versions, polls = 10_000, 320
     with tempfile.TemporaryDirectory() as folder, servers.StaticServer(Path(folder)) as web:
-        connect(web.url)
+        servers.connect(web.url)
         weights = np.random.default_rng(0).integers(0, 1 << 16, 4096, np.uint16)
         with pulse_rl.Publisher(folder) as publisher:
             for step in range(versions):

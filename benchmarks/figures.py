@@ -1,11 +1,13 @@
 """Taking measurements, and printing them beside their targets."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 MB = 1e6
+GB = 1e9
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Figure:
         bound = "at least" if self.at_least else "at most"
         target = "" if self.limit is None else f"{bound} {self.limit:.4g}"
         verdict = "" if self.limit is None else "MISSED" if self.missed else "met"
-        value = f"{self.value:.2f}" if self.unit == "x" else f"{self.value:.1f}"
+        value = f"{self.value:.2f}" if self.unit in ("x", "s") else f"{self.value:.1f}"
         return f"{self.label:<52}{value:>8} {self.unit:<3} {target:<14}{verdict:<8}{self.detail}"
 
 
@@ -52,3 +54,24 @@ def anonymous_memory(process: int | str = "self") -> int:
         sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
         << 10
     )
+
+
+class MemoryWatch:
+    """Samples the anonymous memory of a new process, or what this one adds from now on."""
+
+    def __init__(self, process: int | str = "self") -> None:
+        self._process = process
+        self._start = self._peak = anonymous_memory() if process == "self" else 0
+        self._stop = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self._sampler.start()
+
+    def stop(self) -> int:
+        """The peak, in bytes."""
+        self._stop.set()
+        self._sampler.join()
+        return max(self._peak, anonymous_memory(self._process)) - self._start
+
+    def _sample(self) -> None:
+        while not self._stop.wait(0.01):
+            self._peak = max(self._peak, anonymous_memory(self._process))

@@ -12,7 +12,6 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from figures import MB, Figure, anonymous_memory, report, seconds
+from figures import MB, Figure, MemoryWatch, anonymous_memory, report, seconds
 from states import load, mapped, size_of
 
 import pulse_rl
@@ -30,22 +29,8 @@ from pulse_rl._arrays import wrap
 T = TypeVar("T")
 
 
-class MemoryWatch:
-    """The most anonymous memory that this process has had, above what it had at the start."""
-
-    def __init__(self) -> None:
-        self._start = self._peak = anonymous_memory()
-        self._stop = threading.Event()
-        threading.Thread(target=self._sample, daemon=True).start()
-
-    def figure(self, label: str, model_bytes: int) -> Figure:
-        self._stop.set()
-        added = max(self._peak, anonymous_memory()) - self._start
-        return Figure(label, added / MB, "MB", 1.1 * model_bytes / MB + 256)
-
-    def _sample(self) -> None:
-        while not self._stop.wait(0.01):
-            self._peak = max(self._peak, anonymous_memory())
+def added_memory(label: str, watch: MemoryWatch, model_bytes: int) -> Figure:
+    return Figure(label, watch.stop() / MB, "MB", 1.1 * model_bytes / MB + 256)
 
 
 def ratio(label: str, times: list[float], baseline: list[float], limit: float | None) -> Figure:
@@ -77,7 +62,7 @@ def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
         ratio("  on an anchor step", [anchor], diffs, None),
         ratio("  on a step that follows it at once", [after_anchor], diffs, None),
         ratio("  for the first version", [first], diffs, None),
-        watch.figure("memory that the publisher adds", size_of(states[0])),
+        added_memory("memory that the publisher adds", watch, size_of(states[0])),
     ]
 
 
@@ -114,7 +99,7 @@ def worker(args: argparse.Namespace, stream: Path, base: str) -> list[Figure]:
             sys.exit("the worker's weights are wrong")
     return [
         ratio(f"commit pause / dense copy, from the {base}", pauses[1:], copies, 0.5),
-        watch.figure(f"memory that the subscriber adds, from the {base}", size_of(model)),
+        added_memory(f"memory that the subscriber adds, from the {base}", watch, size_of(model)),
     ]
 
 

@@ -1,6 +1,7 @@
 """Checkpoints as state dicts in memory."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,8 +17,15 @@ def mapped(checkpoint: Path) -> State:
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def tensors_of(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Reads one tensor at a time into memory."""
+    state = mapped(folder)
+    for name in list(state):
+        yield name, state.pop(name).clone()
+
+
 def load(folder: Path) -> State:
-    return {name: tensor.clone() for name, tensor in mapped(folder).items()}
+    return dict(tensors_of(folder))
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

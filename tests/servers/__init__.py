@@ -21,7 +21,7 @@
 from .credentials import CredentialServer
 from .link import Link
 from .proxy import S3Proxy
-from .s3 import S3Server, aws_environment
+from .s3 import S3Server, aws_environment, connect
 from .signing import ROOT_KEY, Key
 from .static import StaticServer
 from .tls import Authority
@@ -36,4 +36,5 @@ __all__ = [
     "S3Server",
     "StaticServer",
     "aws_environment",
+    "connect",
 ]

@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 import time
+from collections.abc import Iterator
 
 _SLICE_SECONDS = 0.005
 # A relay thread that wakes this late has not left the link idle, and keeps its place.
@@ -29,6 +30,12 @@ class Direction:
                 sink.sendall(buffer[:size])
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)  # This also ends the other direction.
+
+    @contextlib.contextmanager
+    def shut(self) -> Iterator[None]:
+        """Nothing more sets off until the block ends."""
+        with self._lock:
+            yield
 
     def _reserve(self, size: int) -> float:
         """How long to wait until `size` more bytes have crossed."""

@@ -40,6 +40,13 @@ def aws_environment(endpoint: str, key: Key = ROOT_KEY) -> dict[str, str]:
     }
 
 
+def connect(endpoint: str) -> None:
+    """Points this process, and those that it starts, at a test server."""
+    environment = aws_environment(endpoint)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
 def _find_minio() -> str | None:
     """None means that moto stands in."""
     named = os.environ.get("PULSE_MINIO")
