@@ -167,45 +167,63 @@ HWY_INLINE void merge_step(uint64_t marks, const uint8_t* low, const uint8_t* hi
 
 #else
 
-// Looks up only in the given rows of 16 bytes.
-HWY_INLINE Vector look_up(const uint8_t* table, uint32_t rows, Vector numbers) {
+// The bytes of a row of 16 for the numbers under 16, and 0 for the others.
+HWY_INLINE Vector look_up_row(const uint8_t* row, Vector numbers) {
   const Tag d;
-  Vector found = hn::Zero(d);
-  for (; rows != 0; rows &= rows - 1) {
-    const auto first = static_cast<uint8_t>(16 * hwy::Num0BitsBelowLS1Bit_Nonzero32(rows));
-    // Sets the top bit for all other rows.
-    const Vector columns = hn::SaturatedAdd(hn::Xor(numbers, hn::Set(d, first)), hn::Set(d, 0x70));
-    const Vector indices = HWY_ARCH_X86 ? columns : hn::And(columns, hn::Set(d, 0x8F));
-    found = hn::Or(found, hn::TableLookupBytesOr0(hn::LoadDup128(d, table + first), indices));
+  const Vector columns = hn::SaturatedAdd(numbers, hn::Set(d, 0x70));
+  const Vector indices = HWY_ARCH_X86 ? columns : hn::And(columns, hn::Set(d, 0x8F));
+  return hn::TableLookupBytesOr0(hn::LoadDup128(d, row), indices);
+}
+
+template <size_t kRows>
+HWY_INLINE Vector look_up_rows(const uint8_t* table, Vector numbers) {
+  Vector found = look_up_row(table, numbers);
+  HWY_UNROLL(16)
+  for (size_t row = 1; row < kRows; ++row) {
+    numbers = hn::Sub(numbers, hn::Set(Tag(), 16));
+    found = hn::Or(found, look_up_row(table + 16 * row, numbers));
   }
   return found;
 }
 
 HWY_INLINE Vector look_up_leaf(const uint8_t* symbols, unsigned bits, Vector numbers) {
   if (bits <= 4) return hn::TableLookupBytes(hn::LoadDup128(Tag(), symbols), numbers);
-  return bits == 5 ? look_up(symbols, 0b11, numbers) : look_up(symbols, 0b1111, numbers);
+  return bits == 5 ? look_up_rows<2>(symbols, numbers) : look_up_rows<4>(symbols, numbers);
 }
 
 HWY_INLINE void translate_step(const ByteMap& map, const uint8_t* bytes, uint8_t* list) {
+  constexpr size_t kFewRows = 4;
   const Tag d;
+  const size_t first = std::min<size_t>(map.least / 16, 16 - kFewRows) * 16;
   for (size_t i = 0; i < kStep; i += hn::Lanes(d)) {
-    hn::StoreU(look_up(map.to.data(), map.rows, hn::LoadU(d, bytes + i)), d, list + i);
+    const Vector numbers = hn::LoadU(d, bytes + i);
+    const Vector near = hn::Sub(numbers, hn::Set(d, static_cast<uint8_t>(first)));
+    hn::StoreU(map.greatest - first < 16 * kFewRows ? look_up_rows<kFewRows>(&map.to[first], near)
+                                                    : look_up_rows<16>(map.to.data(), numbers),
+               d, list + i);
   }
 }
 
-// Shuffles of eight bytes, by their marks.
-struct Shuffles {
-  std::array<std::array<uint8_t, 8>, 256> marked_first{};
-  std::array<std::array<uint8_t, 8>, 256> merged{};  // From eight low bytes, then eight high.
-  std::array<uint8_t, 256> marked{};
+// Shuffles, by the marks of eight bytes.
+struct alignas(16) Shuffles {
+  using Table = std::array<std::array<uint8_t, 16>, 256>;
+
+  Table parted{};  // The unmarked bytes from 0, and the marked from 8.
+  // One of each adds up to the places of 16 merged bytes: in the high list, or inverted in the low.
+  Table merged_front{};
+  Table merged_back{};
 
   constexpr Shuffles() {
     for (size_t marks = 0; marks < 256; ++marks) {
-      uint8_t& high = marked[marks];
+      int high = 0;
       for (uint8_t i = 0; i < 8; ++i) {
-        const bool is_high = (marks >> i & 1) != 0;
-        merged[marks][i] = static_cast<uint8_t>(is_high ? 8 + high : i - high);
-        if (is_high) marked_first[marks][high++] = i;
+        const bool marked = (marks >> i & 1) != 0;
+        const int low = i - high;
+        parted[marks][marked ? 8 + high : low] = i;
+        merged_front[marks][i] = static_cast<uint8_t>(marked ? high : ~low);
+        merged_front[marks][8 + i] = static_cast<uint8_t>(std::popcount(marks));
+        merged_back[marks][8 + i] = static_cast<uint8_t>(marked ? high : ~(8 + low));
+        if (marked) ++high;
       }
     }
   }
@@ -213,31 +231,30 @@ struct Shuffles {
 constexpr Shuffles kShuffles;
 
 HWY_INLINE void partition_step(uint64_t marks, const uint8_t* list, uint8_t* low, uint8_t* high) {
-  const hn::FixedTag<uint8_t, 8> d;
-  HWY_UNROLL(8)
-  for (size_t i = 0; i < kStep; i += 8) {
-    const size_t eight = marks >> i & 255;
-    const auto bytes = hn::LoadU(d, list + i);
-    const auto to_low = hn::LoadU(d, kShuffles.marked_first[eight ^ 255].data());
-    const auto to_high = hn::LoadU(d, kShuffles.marked_first[eight].data());
-    hn::StoreU(hn::TableLookupBytes(bytes, to_low), d, low + i);
-    hn::StoreU(hn::TableLookupBytes(bytes, to_high), d, high);
-    high += kShuffles.marked[eight];
-    low -= kShuffles.marked[eight];
+  const hn::FixedTag<uint8_t, 16> d;
+  const hn::Half<decltype(d)> half;
+  HWY_UNROLL(4)
+  for (size_t i = 0; i < kStep; i += 8, marks >>= 8) {
+    const auto order = hn::Load(d, kShuffles.parted[marks & 255].data());
+    const auto parted = hn::TableLookupBytes(hn::LoadU(half, list + i), order);
+    hn::StoreU(hn::LowerHalf(half, parted), half, low + i);
+    hn::StoreU(hn::UpperHalf(half, parted), half, high);
+    high += hwy::PopCount(marks & 255);
+    low -= hwy::PopCount(marks & 255);
   }
 }
 
 HWY_INLINE void merge_step(uint64_t marks, const uint8_t* low, const uint8_t* high, uint8_t* list) {
-  const hn::FixedTag<uint8_t, 16> both;
-  const hn::Half<decltype(both)> d;
-  HWY_UNROLL(8)
-  for (size_t i = 0; i < kStep; i += 8) {
-    const size_t eight = marks >> i & 255;
-    const auto bytes = hn::Combine(both, hn::LoadU(d, high), hn::LoadU(d, low));
-    const auto order = hn::LoadU(d, kShuffles.merged[eight].data());
-    hn::StoreU(hn::TableLookupBytes(bytes, order), d, list + i);
-    high += kShuffles.marked[eight];
-    low += kShuffles.marked[eight ^ 255];
+  const hn::FixedTag<uint8_t, 16> d;
+  size_t taken = 0;
+  HWY_UNROLL(4)
+  for (size_t i = 0; i < kStep; i += 16, marks >>= 16) {
+    const auto places = hn::Add(hn::Load(d, kShuffles.merged_front[marks & 255].data()),
+                                hn::Load(d, kShuffles.merged_back[marks >> 8 & 255].data()));
+    const auto highs = hn::TableLookupBytesOr0(hn::LoadU(d, high + taken), places);
+    const auto lows = hn::TableLookupBytesOr0(hn::LoadU(d, low + i - taken), hn::Not(places));
+    hn::StoreU(hn::Or(highs, lows), d, list + i);
+    taken += hwy::PopCount(marks & 0xFFFF);
   }
 }
 

@@ -139,7 +139,8 @@ uint8_t* HuffmanWriter::write(const HuffmanCode& code, ByteView bytes, uint8_t* 
   for (unsigned place = 0; place < writer.tree.symbol_count; ++place) {
     const uint8_t symbol = writer.tree.symbols[place];
     places.to[symbol] = static_cast<uint8_t>(place);
-    places.rows |= 1U << symbol / 16;
+    places.least = std::min(places.least, symbol);
+    places.greatest = std::max(places.greatest, symbol);
   }
   uint8_t* list = list_in(lists_, 2 * bytes.size() + kListSlack);
   writer.loops.translate(places, bytes, list);

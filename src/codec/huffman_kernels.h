@@ -19,7 +19,9 @@ constexpr size_t bitmap_bytes(size_t count) { return (count + 7) / 8; }
 
 struct ByteMap {
   alignas(64) std::array<uint8_t, 256> to{};
-  uint32_t rows = 0;  // Bit r says that a byte from 16 r to 16 r + 15 may be looked up.
+  // Only bytes between these are looked up.
+  uint8_t least = UINT8_MAX;
+  uint8_t greatest = 0;
 };
 
 struct HuffmanKernels {
