@@ -1,4 +1,4 @@
-"""Reruns the paper's sparsity experiments with real GRPO, and prints docs/sparsity.md's tables.
+"""Reruns the paper's sparsity experiments with real GRPO, and prints docs/benchmarks.md's tables.
 
     python benchmarks/sparsity.py WORK [--plots FOLDER]
 

@@ -1,4 +1,4 @@
-"""The GRPO runs behind docs/sparsity.md, and measures of the steps that they published."""
+"""The GRPO runs behind docs/benchmarks.md, and measures of the steps that they published."""
 
 import json
 import shutil
