@@ -20,7 +20,11 @@ target_link_libraries(pulse_python PRIVATE pulse_internal)
 pulse_unite_folders(pulse_python)
 # Other extensions in the process may hold their own copies of the static libraries.
 target_link_options(pulse_python PRIVATE LINKER:--exclude-libs,ALL)
-target_compile_options(nanobind-static PRIVATE -w)
+foreach(library IN ITEMS nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    target_compile_options(${library} PRIVATE -w)
+  endif()
+endforeach()
 set_target_properties(pulse_python PROPERTIES OUTPUT_NAME _core)
 
 set(wait_symbol _ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE)
