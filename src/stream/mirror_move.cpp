@@ -70,19 +70,25 @@ std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, J
       journey.drop_holding();
       write_changes(mirror, replay, *changes, journey.run().threads);
     } else {
+      RunOptions run = journey.run();
       if (holds_own) {
         // The mirror is still a way to the target, until the download is known to be whole.
         download.wait();
+        run.cancel.check();
         journey.drop_holding();
       }
+      // To stop between two versions would lose both, and cost the next start an anchor.
+      if (from_own) run.cancel = {};
       try {
-        crcs = overwrite_mirror(mirror, replay, journey.run());
+        crcs = overwrite_mirror(mirror, replay, run);
       } catch (const LinkError& error) {
         // The old weights may be the cause, and are gone, so no link can be blamed.
         if (from_own) throw Error(error.code(), error.what());
         throw;
       }
-      journey.check_arrival(*mirror.weights(replay.layout()), crcs);
+      const Manifest& target = journey.target();
+      check_result(*mirror.weights(replay.layout()), crcs, target.target.weights, target.sha256,
+                   run);
     }
     settle_mirror(mirror, replay.layout(), crcs, Position::of(journey.target()));
   });

@@ -18,7 +18,8 @@ void settle_mirror(Mirror& mirror, const LayoutPtr& layout, std::span<const uint
 // Travels, and leaves the mirror settled at the target. `own` is the mirror's weights as the
 // journey holds them, if it does: they then change only once the result is proved, and the changes
 // are returned. But many patches, whose changes are far past `budget`, are decoded only once,
-// straight into the mirror. After a throw the mirror is as it was, or unsettled.
+// straight into the mirror, which cancelling does not stop. After a throw the mirror is as it was,
+// or unsettled.
 std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, Journey& journey,
                                            uint64_t budget);
 

@@ -145,6 +145,35 @@ TEST_F(Reading, PatchesFarPastTheBudgetGoStraightIntoTheMirror) {
   }
 }
 
+TEST_F(Reading, CancellingALongCatchUpKeepsTheMirror) {
+  elements_ = 5'000'000;  // Enough for progress to be told before the end.
+  PublisherOptions publishing;
+  publishing.sha256 = true;
+  publish_versions(4, publishing);
+  SubscriberOptions options;
+  options.reader.threads = 1;
+  options.stage_bytes = 100;
+  options.mirror = temp_ / "mirror";
+  Subscriber(stream_, options).stage({0}, kNoWait)->commit();
+
+  const Cancel cancel;
+  SubscriberOptions interrupted = options;
+  interrupted.reader.observer.on_progress = [&](const Progress& progress) {
+    if (progress.phase == "apply") cancel.cancel();
+  };
+  try {
+    Subscriber(stream_, interrupted).stage({}, kNoWait, {}, cancel);
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), Code::kCancelled);
+  }
+  ASSERT_TRUE(cancel.cancelled());
+
+  Subscriber subscriber(stream_, options);
+  const Update update = subscriber.stage({}, kNoWait).value();
+  EXPECT_EQ(update.arrival().anchor, std::nullopt);
+  EXPECT_EQ(contents(update), models_[3]);
+}
+
 TEST_F(Reading, AMirrorFollowsTensorsThatComeGoAndChangeType) {
   Publisher publisher(stream_);
   advance(publisher);
