@@ -15,6 +15,7 @@ class Slot:
     """A tensor of the target, and the version's tensor that goes there."""
 
     array: Array
+    identity: Hashable  # The array's.
     index: int
     is_copy: bool  # An alias that the target does not tie.
 
@@ -62,13 +63,14 @@ def match(
                 f"{name!r} is {found.dtype} {list(found.shape)} and must be "
                 f"{wanted.dtype} {list(wanted.shape)}"
             )
-        slots.setdefault((index, array.identity()), Slot(array, index, index in placed))
+        slot = Slot(array, array.identity(), index, index in placed)
+        slots.setdefault((index, slot.identity), slot)
         placed.add(index)
     written = {identity for _, identity in slots}
     problems += [
         f"the version lacks {name!r}"
         for name, array in arrays.items()
-        if array.identity() not in written
+        if aliases.get(name, name) not in positions and array.identity() not in written
     ]
     if problems:
         more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""

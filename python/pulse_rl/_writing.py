@@ -4,8 +4,10 @@ C++ writes a model that is contiguous in host memory. Any other, as on a GPU, is
 through a bounded buffer. So is that of a subscriber with no base, which C++ would patch unchecked.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -32,6 +34,20 @@ def sparse_windows(size: int) -> Iterator[tuple[int, int]]:
     """The ranges of a tensor's bytes whose changes are taken at once."""
     for begin in range(0, size, _SPARSE_WINDOW_BYTES):
         yield begin, min(size, begin + _SPARSE_WINDOW_BYTES)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python's collector would walk the whole heap again and again, while the engine is paused."""
+    # Only a call that will turn it on again may turn it off: another thread may be in here too.
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Writer:
@@ -70,6 +86,7 @@ class Writer:
             return update
         raise refusals[0]
 
+    @_without_collections()
     def apply(
         self,
         subscriber: _core.Subscriber,
@@ -111,7 +128,7 @@ class Writer:
     def _write(self, update: _core.Update, slots: list[Slot]) -> None:
         # With the target as the base, a copy is made from a tensor before that one changes.
         remade = dict.fromkeys(slot for slot in slots if slot.is_copy and self._base == "target")
-        distinct = {s.array.identity(): s for s in slots if s not in remade}.values()
+        distinct = {s.identity: s for s in slots if s not in remade}.values()
         reads_target = self._base == "target" and update.arrival()["anchor"] is None
         as_expected = all(
             self._fingerprints.get(slot.array.info.name) == slot.array.fingerprint()
@@ -173,7 +190,7 @@ def _read(array: Array, offset: int, out: memoryview) -> None:
 def _check_ties(update: _core.Update, slots: list[Slot]) -> None:
     first: dict[Hashable, Slot] = {}
     for slot in slots:
-        other = first.setdefault(slot.array.identity(), slot)
+        other = first.setdefault(slot.identity, slot)
         if other is not slot and not update.same_bytes(other.index, slot.index):
             raise InvalidArgumentError(
                 f"the target ties {other.array.info.name!r} to {slot.array.info.name!r}, "

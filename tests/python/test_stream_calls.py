@@ -1,5 +1,6 @@
 """Publisher, Subscriber and Puller on NumPy arrays."""
 
+import gc
 import json
 import logging
 import shutil
@@ -53,6 +54,20 @@ def test_a_worker_follows_from_every_base(base, order, stream, tmp_path, publish
             assert update.metadata == {"reward": "0.5"}
             assert subscriber.version == step
             assert (update.info.anchor is None) == (step > 0)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_writing_leaves_the_garbage_collector_as_it_was(stream, publisher_for, request, enabled):
+    publisher_for().publish(weights()).wait()
+    request.addfinalizer(gc.enable)
+    with pulse_rl.Subscriber(stream) as subscriber, subscriber.stage() as update:
+        if not enabled:
+            gc.disable()
+        with pytest.raises(pulse_rl.InvalidArgumentError):
+            update.apply_to({"other": np.zeros(1)})
+        assert gc.isenabled() == enabled
+        update.apply_to(blank(weights()))
+        assert gc.isenabled() == enabled
 
 
 def test_staging_writes_nothing_and_a_worker_is_not_ready_until_it_commits(stream, publisher_for):
