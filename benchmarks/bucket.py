@@ -78,9 +78,8 @@ def link(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
                 arrivals.recv()  # The cold start, which headline.py measures.
                 times = []
                 for _ in range(args.rounds):
-                    time.sleep(
-                        1 + random.random()
-                    )  # So that steps fall anywhere between two polls.
+                    # So that steps fall anywhere between two polls.
+                    time.sleep(1 + random.random())
                     turn += 1
                     started = time.monotonic()
                     sent = publisher.publish(states[turn % 2])
@@ -102,7 +101,8 @@ def link(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Figure]:
                         None if folder else most,
                         f"{baseline:.2f} s",
                     )
-        publisher.publish(states[(turn + 1) % 2], anchor=True).wait()
+        # The anchor's compression starts as this returns, while the patch is still on its way.
+        publisher.publish(states[(turn + 1) % 2], anchor=True)
         before = wire.up.bytes
         taken = seconds(publisher.close)
         size = wire.up.bytes - before

@@ -31,6 +31,7 @@ import pulse_rl
 import servers
 
 PAPER_PATCH = "the paper, at 14 GB: 108 MB, for up to 8 steps"
+# Its patch takes 2.2 s each way, so this can only be the worker's side.
 PAPER_SYNC = "the paper, at 14 GB: about 4 s"
 PAPER_COLD_START = "the paper, at 14 GB: about 300 s"
 ANCHOR_SHARE = 0.7  # Of BF16 weights, at most.
@@ -50,7 +51,7 @@ def phase(label: str, taken: float, detail: str = "") -> Figure:
 
 
 def transfer(args: argparse.Namespace, size: int, taken: float) -> str:
-    return f"{size / MB:.0f} MB, at {8 * size / MB / taken / args.megabits:.0%} of the link's rate"
+    return f"{size / MB:.1f} MB, at {8 * size / MB / taken / args.megabits:.0%} of the link's rate"
 
 
 def patch_size(version: int, size: int, share_changed: float, dense_bytes: int) -> Figure:
@@ -118,7 +119,8 @@ def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterat
                 yield phase("cold start", stage + commit, PAPER_COLD_START)
             else:
                 total = sending[version - 1] + stage + commit
-                yield phase(f"version {version}: sync, from encode to commit", total, PAPER_SYNC)
+                yield phase(f"version {version}: sync, from encode to commit", total)
+                yield phase("  the worker's side", stage + commit, PAPER_SYNC)
             yield phase("  download", download, transfer(args, arrival.downloaded_bytes, download))
             yield phase("  verify and stage, beyond the download", stage - download)
             yield phase("  commit, while the engine pauses", commit)
@@ -214,6 +216,8 @@ def check_room(args: argparse.Namespace, size: int) -> None:
 
 
 def measure(args: argparse.Namespace) -> Iterator[Figure]:
+    # Neither end may give up while the link is shut, or retries would count as upload time.
+    os.environ.update(MINIO_IDLE_TIMEOUT="1h", MINIO_READ_HEADER_TIMEOUT="1h")
     for name, part in PARTS.items():
         if name not in args.only:
             continue
@@ -223,7 +227,7 @@ def measure(args: argparse.Namespace) -> Iterator[Figure]:
             s3 = stack.enter_context(servers.S3Server(folder))
             link = stack.enter_context(servers.Link(s3.port, args.megabits))
             servers.connect(link.url)
-            os.environ["PULSE_STORE_STALL_TIMEOUT"] = "3600"  # For while the link is shut.
+            os.environ["PULSE_STORE_STALL_TIMEOUT"] = "3600"
             yield from part(args, Site(f"s3://{s3.create_bucket()}/run", link, folder))
 
 

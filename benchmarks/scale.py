@@ -116,6 +116,11 @@ def catch_up(args: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     yield from passes(done)
     shutil.rmtree(out)
     patches = [scratch / f"{step}.patch" for step in range(PATCHES)]
+    singly = sum(
+        run(args, "apply", out if step else args.old, patch, "-o", out).seconds
+        for step, patch in enumerate(patches)
+    )
+    shutil.rmtree(out)
     done = run(args, "apply", args.old, *patches, "-o", out)
     yield compare("apply", done.seconds, singly)
     yield from passes(done)
