@@ -18,9 +18,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from figures import MB, Figure, report
+from figures import MB, Figure, MemoryWatch, report
 from loco_replicas import Replicas, method_settings, window_views
-from python_api import MemoryWatch
 from torch import Tensor
 
 from pulse_rl._arrays.array import HostBytes
@@ -163,7 +162,7 @@ def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Fig
 
     ours = min(timed(rounds.run) for _ in range(repeats))
     weights, message_bytes = tensors * len(start.theta), sum(map(len, message))
-    added = memory.figure("", 0).value
+    added = memory.stop() / MB
     our_theta = held[-1][0].clone()
     plain = min(timed(torch_round) for _ in range(repeats))
     if np.mean(~np.isclose(held[-1][0], our_theta, rtol=0, atol=MOVE / 100)) > 1e-3:
