@@ -82,7 +82,7 @@ class Run:
         recipe = self.recipe
         print(f"training {recipe.name}", file=sys.stderr)
         shutil.rmtree(self._folder, ignore_errors=True)
-        flags = vars(recipe) | {"out": self._folder, "prompts": PROMPTS, "rollouts": ROLLOUTS}
+        flags = vars(recipe) | {"output": self._folder, "prompts": PROMPTS, "rollouts": ROLLOUTS}
         flags["save_every"] = 0
         if recipe.weights != "fp32":
             flags |= {"compute": compute, "publish": self._stream}
