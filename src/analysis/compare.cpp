@@ -3,6 +3,7 @@
 #include "analysis/paper_patch.h"
 #include "base/parallel.h"
 #include "codec/group_frame.h"
+#include "codec/rewrite.h"
 #include "patch/encoder.h"
 #include "patch/patch_file.h"
 #include "patch/task_cost.h"
@@ -10,9 +11,10 @@
 namespace pulse {
 namespace {
 
-// The first one's scan serves the values codecs too. The last is shown no exponents.
+// The second one's scan serves those after it. The last is shown no exponents.
 constexpr std::array kSparseCodecs = {Codec::kContext, Codec::kValues, Codec::kValuesLz4,
                                       Codec::kContext};
+constexpr size_t kAscendingScan = 1;
 constexpr size_t kNoContext = kSparseCodecs.size() - 1;
 constexpr uint64_t kDenseSampleStride = 8;
 // The paper compresses a tensor at a time; this bounds the memory for a dense one.
@@ -31,16 +33,6 @@ Dtype without_exponent(Dtype dtype) {
   const LaneFormat format = lane_format(dtype);
   if (format.exponent_bits == 0) return dtype;
   return format.bytes == 1 ? Dtype::kU8 : format.bytes == 2 ? Dtype::kU16 : Dtype::kU32;
-}
-
-// Gives the list that a scan of such a dtype would, without scanning again.
-void merge_classes(codec::ChangeList& changes, uint32_t lanes) {
-  const size_t count = changes.count;
-  if (count == 0) return;
-  changes.gaps[0] = changes.lanes[0];
-  for (size_t i = 1; i < count; ++i) changes.gaps[i] = changes.lanes[i] - changes.lanes[i - 1] - 1;
-  changes.changes = {static_cast<uint32_t>(count)};
-  changes.members_left = {lanes - 1 - changes.lanes[count - 1]};
 }
 
 // Cuts chunks into groups as the encoder does, and keeps only their index entries.
@@ -136,17 +128,22 @@ class Scanner {
     if (piece.origin) {
       const ByteView old = before_.read(*piece.origin, chunk.begin, old_bytes_.take(chunk.size()));
       codec::ChangeList& changes = *changes_;
-      sizers_[0].frame.scan(dtype, old, now, changes);
-      if (tally_moves_) moves.add_chunk(dtype, old, changes);
       const auto bytes = static_cast<uint32_t>(now.size());
-      for (size_t i = 0; i < kNoContext; ++i) {
-        sizers_[i].frame.add_changes({dtype, bytes}, changes, dense_size);
+      const bool rewritten = codec::rewritten_elements(dtype, old, now).has_value();
+      for (size_t i = 0; i < sizers_.size(); ++i) {
+        codec::GroupFrame& frame = sizers_[i].frame;
+        if (i <= kAscendingScan) frame.scan(dtype, old, now, changes);
+        if (rewritten) {
+          frame.add_dense(dense_size());
+        } else {
+          const Dtype shown = i == kNoContext ? without_exponent(dtype) : dtype;
+          frame.add_changes({shown, bytes}, changes, dense_size);
+        }
       }
+      if (tally_moves_) moves.add_chunk(dtype, old, changes);
       piece.changed += codec::changed_elements(dtype, changes);
       paper_.add(chunk.begin / lane_format(dtype).bytes, changes);
       if (paper_.count() >= kPaperFrameChanges) task.paper_bytes += paper_.finish().packed.size();
-      merge_classes(changes, bytes / lane_format(dtype).bytes);
-      sizers_[kNoContext].frame.add_changes({without_exponent(dtype), bytes}, changes, dense_size);
     } else {
       for (GroupSizer& sizer : sizers_) sizer.frame.add_dense(dense_size());
       piece.changed += chunk.size() / element_bytes(dtype);

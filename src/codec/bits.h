@@ -39,6 +39,16 @@ class BitReader {
     skip(count);
     return static_cast<uint32_t>(bits);
   }
+  // An Exp-Golomb code, of an order under 16. Too many zeros give a number over any limit.
+  int64_t read_signed(unsigned order) {
+    const auto zeros = static_cast<unsigned>(std::countr_zero(peek() | uint64_t{1} << 32));
+    skip(zeros + 1);
+    const unsigned count = zeros + order;
+    const auto code = static_cast<int64_t>((uint64_t{1} << count) + low_bits(peek(), count) -
+                                           low_bits(~uint64_t{0}, order));
+    skip(count);
+    return code % 2 == 0 ? code / 2 : -(code / 2);
+  }
   [[nodiscard]] size_t position() const { return position_; }
 
  private:
@@ -55,9 +65,22 @@ class BitWriter {
       bytes_.back() |= static_cast<uint8_t>((value >> i & 1) << position_ % 8);
     }
   }
+  void write_signed(int32_t value, unsigned order) {
+    const uint32_t code = signed_code(value, order);
+    const unsigned count = bit_length(code) - 1;
+    write(1U << (count - order), count - order + 1);
+    write(code, count);
+  }
+  static constexpr unsigned signed_bits(int32_t value, unsigned order) {
+    return 2 * bit_length(signed_code(value, order)) - 1 - order;
+  }
   [[nodiscard]] ByteView view() const { return bytes_; }
 
  private:
+  static constexpr uint32_t signed_code(int32_t value, unsigned order) {
+    return static_cast<uint32_t>(value > 0 ? 2 * value : 1 - 2 * value) + (1U << order) - 1;
+  }
+
   Bytes bytes_;
   size_t position_ = 0;
 };

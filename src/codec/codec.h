@@ -88,6 +88,9 @@ class GroupDecoder {
   // codecs also take it empty. Under kContext a wrong base gives kCorrupt or a wrong CRC.
   virtual Changes decode_sparse(size_t chunk, ByteView before, Workspace& workspace) const = 0;
 
+  // Patches in place a chunk that is in cache, and takes no CRC.
+  virtual void apply_sparse(size_t chunk, MutableByteView bytes, Workspace& workspace) const = 0;
+
   virtual void decode_dense(size_t chunk, MutableByteView out, Workspace& workspace) const = 0;
 };
 

@@ -1,5 +1,6 @@
 #include "base/fail.h"
 #include "codec/context_symbols.h"
+#include "codec/crc64.h"
 #include "codec/sparse.h"
 #include "codec/tans.h"
 
@@ -25,9 +26,9 @@ DecodingModel read_model(LaneFormat format, BitReader& in) {
   for (std::unique_ptr<ListDecoder>& tables : model.tables) {
     if (in.read(1) == 0) continue;
     tables = std::make_unique<ListDecoder>();
-    tables->gaps = tans::make_decoder(tans::read_weights(in, kGapSymbols), gap_raw_bits);
-    tables->distances =
-        tans::make_decoder(tans::read_weights(in, size_t{8} * format.bytes), distance_raw_bits);
+    tables->gaps = tans::make_decoder(tans::read_weights(in, kGapSymbols));
+    if (in.read(1) == 0) continue;
+    tables->distances = tans::make_decoder(tans::read_weights(in, distance_symbols(format)));
   }
   return model;
 }
@@ -37,16 +38,20 @@ DecodingModel read_model(LaneFormat format, BitReader& in) {
        "a chunk's changes do not fit the old weights: the base is wrong, or the patch is damaged");
 }
 
-// Turns the steps in buffers.values into new values.
-template <typename Lane>
-void take_steps(bool sign_magnitude, ByteView before, size_t count, Workspace::Buffers& buffers) {
-  for (size_t i = 0; i < count; ++i) {
-    const Lane old_value = load_lane<Lane>(before.data(), buffers.lanes[i]);
-    const auto moved = static_cast<Lane>(reorder(old_value, sign_magnitude) + buffers.values[i]);
-    const Lane new_value = reorder(moved, sign_magnitude);
-    buffers.values[i] = new_value;
-    buffers.flips[i] = old_value ^ new_value;
+// The directions of `count` changes: what `stream` has left of `bytes`, and then its states.
+BitReader directions(ByteView bytes, const StreamReader& stream, size_t count,
+                     Workspace::Buffers& buffers) {
+  const size_t position = stream.bits.position();
+  const size_t carried_count = std::min<size_t>(count, kCarriedBits);
+  const size_t carried = stream.states.next + stream.states.other * tans::kStates;
+  if (position + count - carried_count != 8 * bytes.size() || carried >> carried_count != 0) {
+    fail_to_fit();
   }
+  const ByteView rest = bytes.subspan(position / 8);
+  store<uint64_t>(std::copy(rest.begin(), rest.end(), buffers.directions.data()), carried);
+  BitReader downs({buffers.directions.data(), rest.size() + sizeof(uint64_t)});
+  downs.skip(position % 8);
+  return downs;
 }
 
 class ContextDecoder final : public SparseDecoder {
@@ -64,7 +69,8 @@ class ContextDecoder final : public SparseDecoder {
     in.expect_end();
   }
 
-  Changes decode(size_t index, ByteView before, Workspace::Buffers& buffers) const override {
+  Changes decode(size_t index, ByteView before, Pass pass,
+                 Workspace::Buffers& buffers) const override {
     const Chunk& chunk = chunks_[index];
     const LaneFormat format = lane_format(chunk.dtype);
     const DecodingModel& model = models_[static_cast<size_t>(chunk.dtype)];
@@ -76,35 +82,37 @@ class ContextDecoder final : public SparseDecoder {
     if (chunk.stream[0] == 0 || offset > model.window_range) {
       fail(Code::kCorrupt, "a sparse chunk has a bad start");
     }
-    const uint32_t gap_state = in.read(tans::kStateBits);
-    const uint32_t distance_state = in.read(tans::kStateBits);
-    StreamReader stream{in, {gap_state, distance_state}};
+    const uint32_t first_state = in.read(tans::kStateBits);
+    const uint32_t second_state = in.read(tans::kStateBits);
+    StreamReader stream{in, {first_state, second_state}};
 
-    const uint64_t crc =
-        simd.index_classes(format, model.lowest_window + offset, before, buffers.index);
-    size_t count = 0;
+    const bool by_class = format.exponent_bits != 0;
+    uint64_t crc = 0;
+    if (by_class) {
+      crc = simd.index_classes(format, model.lowest_window + offset, before, pass, buffers.index);
+    } else {
+      if (pass == Pass::kFirst) crc = crc64(before);
+      buffers.index.members = {static_cast<uint32_t>(before.size() / format.bytes)};
+    }
+    ChangeList& changes = buffers.changes;
+    changes.count = 0;
     for (uint32_t c = 0; c < class_count(format); ++c) {
       const ListDecoder* tables = model.tables[offset + c].get();
-      if (tables == nullptr) continue;
-      uint32_t* ranks = &buffers.lanes[count];
-      const size_t listed =
-          simd.read_list(*tables, buffers.index.members[c], stream, ranks, &buffers.values[count]);
-      if (listed > buffers.index.members[c]) fail_to_fit();
-      simd.locate(buffers.index, c, {ranks, listed});
-      count += listed;
+      const uint32_t members = buffers.index.members[c];
+      if (tables == nullptr || members == 0) continue;
+      const size_t first = changes.count;
+      if (!simd.read_list(*tables, members, stream, changes)) fail_to_fit();
+      if (by_class) simd.locate(buffers.index, c, {&changes.lanes[first], changes.count - first});
     }
-    if (stream.bits.position() != 8 * chunk.stream.size() || stream.states.gaps != 0 ||
-        stream.states.distances != 0) {
-      fail_to_fit();
-    }
+    const BitReader downs = directions(chunk.stream, stream, changes.count, buffers);
+    if (!simd.take_steps(format, before, downs, changes)) fail_to_fit();
 
-    with_lane_type(format.bytes, [&](auto zero) {
-      take_steps<decltype(zero)>(format.sign_magnitude, before, count, buffers);
-    });
-    const std::span<const uint32_t> lanes(buffers.lanes.data(), count);
-    const uint64_t flips =
-        simd.crc_of_flips(format.bytes, before.size(), lanes, buffers.flips.data());
-    return {lanes, {buffers.values.data(), count}, {crc, crc ^ flips}};
+    Changes result{{changes.lanes.data(), changes.count}, {changes.values.data(), changes.count}};
+    if (pass == Pass::kFirst) {
+      result.crcs = {crc, crc ^ simd.crc_of_flips(format.bytes, before.size(), result.lanes,
+                                                  changes.flips.data())};
+    }
+    return result;
   }
 
  private:

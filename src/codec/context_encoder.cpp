@@ -45,6 +45,37 @@ struct Chunk {
   std::array<List, kClasses> lists;
 };
 
+// How often each symbol occurs in some lists.
+struct Statistics {
+  tans::Histogram gaps{};
+  tans::Histogram distances{};
+
+  void add(List list, const Record* records) {
+    // Most lists have no distance but 1, and counting those one by one would wait on one counter.
+    uint32_t further = 0;
+    for (const Record& record : std::span(records, list.count)) {
+      ++gaps[record.gap_symbol];
+      further |= record.distance_symbol;
+    }
+    if (further == 0) {
+      distances[0] += list.count;
+    } else {
+      for (const Record& record : std::span(records, list.count))
+        ++distances[record.distance_symbol];
+    }
+    if (list.members_left != 0) ++gaps[end_symbol(list.members_left)];
+  }
+
+  [[nodiscard]] uint64_t estimate_bits() const {
+    uint64_t bits = tans::entropy_bits(gaps) + tans::entropy_bits(distances);
+    for (uint32_t symbol = 0; symbol < tans::kMaxSymbols; ++symbol) {
+      bits += uint64_t{gaps[symbol] + distances[symbol]} * tans::raw_bits_of(symbol) +
+              distances[symbol];
+    }
+    return bits;
+  }
+};
+
 // What the chunks of one dtype share. The vectors go by exponent.
 struct EncodingModel {
   Dtype dtype = Dtype::kU8;
@@ -54,44 +85,57 @@ struct EncodingModel {
   std::vector<std::unique_ptr<ListEncoder>> tables;  // Null where nothing changed.
 };
 
+// A stream that ends with the directions of `records`.
+StreamWriter end_of_stream(std::span<const Record> records, uint8_t* end) {
+  const size_t written = records.size() - std::min<size_t>(records.size(), kCarriedBits);
+  size_t carried = 0;
+  for (size_t i = written; i < records.size(); ++i) carried |= records[i].down() << (i - written);
+  StreamWriter out{
+      BackwardBitWriter(end),
+      {tans::kStates + carried % tans::kStates, tans::kStates + carried / tans::kStates}};
+  kernels().write_directions(records.first(written), out.bits);
+  return out;
+}
+
 class ContextEncoder final : public SparseEncoder {
  public:
   uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
     const LaneFormat format = lane_format(dtype);
+    if (format.exponent_bits == 0) return kernels().scan(format, before, after, changes);
     chunk_.window = with_lane_type(
         format.bytes, [&](auto zero) { return choose_window<decltype(zero)>(format, before); });
-    return kernels().scan_by_class(format, chunk_.window, before, after, changes);
+    const uint64_t crc = kernels().scan_by_class(format, chunk_.window, before, after, lists_);
+    kernels().flatten(lists_, changes, *ranks_);
+    for (size_t c = 0; c < kClasses; ++c) {
+      const std::span<const ClassLists::Change> list = lists_.of(c);
+      const uint32_t left = lists_.members[c] - (list.empty() ? 0 : list.back().rank + 1);
+      // The cap matters only if the weights are written during the scan.
+      chunk_.lists[c] = {static_cast<uint32_t>(list.size()), std::min<uint32_t>(left, kChunkBytes)};
+    }
+    return crc;
   }
 
   size_t propose(ChunkShape shape, const ChangeList& changes) override {
     const LaneFormat format = lane_format(shape.dtype);
+    const uint32_t lanes = shape.bytes / format.bytes;
     chunk_.dtype = shape.dtype;
-    if (records_.size() < record_count_ + changes.count)
-      records_.resize(record_count_ + changes.count);
-    statistics_ = {};
-    kernels().record_changes(format, changes, &records_[record_count_], statistics_);
-    for (size_t c = 0; c < kClasses; ++c) {
-      const uint32_t left = changes.members_left[c];
-      chunk_.lists[c] = {changes.changes[c], left};
-      if (left != 0) ++statistics_[c].gaps[end_symbol(left)];
-    }
+    if (format.exponent_bits == 0) list_as_one_class(changes, lanes);
+    records_.resize(std::max(records_.size(), record_count_ + changes.count + kWordLanes));
+    kernels().record_changes(format, changes, *ranks_, &records_[record_count_]);
     // Dense seldom takes under a bit a byte, and trying it costs more than all the rest.
-    if (changes.count * 32 < shape.bytes / format.bytes) return 0;
-    const size_t estimate = estimate_bytes();
-    return estimate * 8 < shape.bytes ? 0 : estimate;
+    if (changes.count * 16 < lanes) return 0;
+    std::array<Statistics, kClasses> statistics;
+    count_symbols(statistics.data());
+    uint64_t bits = kCarriedBits;
+    for (const Statistics& counts : statistics) bits += counts.estimate_bits();
+    return bits < shape.bytes ? 0 : bits / 8;
   }
 
   void accept(ChunkShape /*shape*/, const ChangeList& changes) override {
     EncodingModel& model = model_of(chunk_.dtype);
     model.lowest_window = std::min(model.lowest_window, chunk_.window);
     model.highest_window = std::max(model.highest_window, chunk_.window);
-    for (uint32_t c = 0; c < class_count(lane_format(chunk_.dtype)); ++c) {
-      Statistics& total = model.statistics[chunk_.window + c];
-      for (size_t symbol = 0; symbol < tans::kMaxSymbols; ++symbol) {
-        total.gaps[symbol] += statistics_[c].gaps[symbol];
-        total.distances[symbol] += statistics_[c].distances[symbol];
-      }
-    }
+    count_symbols(&model.statistics[chunk_.window]);
     chunks_.push_back(chunk_);
     record_count_ += changes.count;
   }
@@ -101,7 +145,7 @@ class ContextEncoder final : public SparseEncoder {
     for (EncodingModel& model : models_) write_tables(model, tables);
     out.raw(tables.view());
 
-    // A change takes at most 66 bits, and a chunk's own fields under 32 bytes.
+    // A change takes at most 64 bits, and a chunk's own fields under 32 bytes.
     streams_.resize(std::max(streams_.size(), 9 * record_count_ + 32 * chunks_.size() + 8));
     uint8_t* const end = streams_.data() + streams_.size();
     uint8_t* first = end;
@@ -120,16 +164,21 @@ class ContextEncoder final : public SparseEncoder {
   }
 
  private:
-  [[nodiscard]] size_t estimate_bytes() const {
-    uint64_t bits = 0;
-    for (const Statistics& counts : statistics_) {
-      bits += tans::entropy_bits(counts.gaps) + tans::entropy_bits(counts.distances);
-      for (uint32_t symbol = 0; symbol < tans::kMaxSymbols; ++symbol) {
-        bits += uint64_t{counts.gaps[symbol]} * gap_raw_bits(symbol) +
-                uint64_t{counts.distances[symbol]} * distance_raw_bits(symbol);
-      }
+  void list_as_one_class(const ChangeList& changes, uint32_t lanes) {
+    chunk_.window = 0;
+    const size_t count = changes.count;
+    chunk_.lists = {List{static_cast<uint32_t>(count), lanes - 1 - changes.lanes[count - 1]}};
+    ranks_->front() = UINT32_MAX;
+    std::copy_n(changes.lanes.begin(), count, ranks_->begin() + 1);
+  }
+
+  // Adds the symbols of the chunk last proposed.
+  void count_symbols(Statistics* by_class) const {
+    const Record* records = &records_[record_count_];
+    for (uint32_t c = 0; c < class_count(lane_format(chunk_.dtype)); ++c) {
+      by_class[c].add(chunk_.lists[c], records);
+      records += chunk_.lists[c].count;
     }
-    return bits / 8 + 3;  // With the states that open the stream.
   }
 
   EncodingModel& model_of(Dtype dtype) {
@@ -153,11 +202,14 @@ class ContextEncoder final : public SparseEncoder {
       out.write(changed ? 1 : 0, 1);
       if (!changed) continue;
       const tans::Weights gaps = tans::weigh(counts.gaps);
-      const tans::Weights distances = tans::weigh(counts.distances);
       tans::write_weights(gaps, out);
+      model.tables[e] = std::make_unique<ListEncoder>(ListEncoder{tans::Encoder(gaps)});
+      const bool further = counts.distances != tans::Histogram{counts.distances[0]};
+      out.write(further ? 1 : 0, 1);
+      if (!further) continue;
+      const tans::Weights distances = tans::weigh(counts.distances);
       tans::write_weights(distances, out);
-      model.tables[e] = std::make_unique<ListEncoder>(
-          ListEncoder{{gaps, gap_raw_bits}, {distances, distance_raw_bits}});
+      model.tables[e]->distances.emplace(distances);
     }
   }
 
@@ -165,21 +217,24 @@ class ContextEncoder final : public SparseEncoder {
   // end at `end`. Returns the first of those.
   uint8_t* write_stream(const Chunk& chunk, const Record*& records_end, uint8_t* end) {
     const EncodingModel& model = model_of(chunk.dtype);
-    StreamWriter out{BackwardBitWriter(end)};
+    size_t changes = 0;
+    for (const List& list : chunk.lists) changes += list.count;
+    StreamWriter out = end_of_stream({records_end - changes, changes}, end);
     for (uint32_t c = class_count(lane_format(chunk.dtype)); c-- > 0;) {
       const ListEncoder* tables = model.tables[chunk.window + c].get();
       if (tables == nullptr) continue;
       const List list = chunk.lists[c];
       if (list.members_left != 0) {
         const uint32_t symbol = end_symbol(list.members_left);
-        const tans::Bits bits = tables->gaps.encode(symbol, 0, out.states.gaps);
-        out.bits.prepend(bits.value, bits.count - gap_raw_bits(symbol));
+        std::swap(out.states.next, out.states.other);
+        const tans::Bits bits = tables->gaps.encode(symbol, 0, out.states.next);
+        out.bits.prepend(bits.value, bits.count - tans::raw_bits_of(symbol));
       }
       records_end -= list.count;
       kernels().write_list(*tables, {records_end, list.count}, out);
     }
-    out.bits.prepend(out.states.distances - tans::kStates, tans::kStateBits);
-    out.bits.prepend(out.states.gaps - tans::kStates, tans::kStateBits);
+    out.bits.prepend(out.states.other - tans::kStates, tans::kStateBits);
+    out.bits.prepend(out.states.next - tans::kStates, tans::kStateBits);
     out.bits.prepend(chunk.window - model.lowest_window,
                      bit_length(model.highest_window - model.lowest_window));
     return out.bits.finish();
@@ -187,7 +242,8 @@ class ContextEncoder final : public SparseEncoder {
 
   // The chunk last scanned. Its records follow the group's.
   Chunk chunk_;
-  ClassStatistics statistics_;
+  ClassLists lists_;
+  std::unique_ptr<LaneArray> ranks_ = std::make_unique_for_overwrite<LaneArray>();
 
   std::vector<EncodingModel> models_;
   std::vector<Chunk> chunks_;

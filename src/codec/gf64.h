@@ -20,6 +20,16 @@ constexpr uint64_t multiply(uint64_t a, uint64_t b) {
   return product;
 }
 
+// x^exponent, where a negative exponent divides.
+constexpr uint64_t power_of_x(int exponent) {
+  uint64_t power = kOne;
+  for (uint64_t square = exponent < 0 ? over_x(kOne) : times_x(kOne); exponent != 0;
+       exponent /= 2, square = multiply(square, square)) {
+    if (exponent % 2 != 0) power = multiply(power, square);
+  }
+  return power;
+}
+
 // a * x^(8 * bytes): what a remainder becomes after that many zero bytes.
 uint64_t shift_bytes(uint64_t a, uint64_t bytes);
 

@@ -27,6 +27,7 @@ class Decoder final : public GroupDecoder {
     check_group(id, payload, shapes_);
     ByteReader in(payload, "a group");
     read_directory(in);
+    read_sparse_lengths(payload.last(in.remaining()), in);
     std::vector<SparseChunk> sparse;
     for (size_t i = 0; i < entries_.size(); ++i) {
       Entry& entry = entries_[i];
@@ -48,13 +49,13 @@ class Decoder final : public GroupDecoder {
   [[nodiscard]] ChunkMode mode(size_t chunk) const override { return entries_.at(chunk).mode; }
 
   Changes decode_sparse(size_t chunk, ByteView before, Workspace& workspace) const override {
-    const bool needs_base = id_ == Id::kContext;
-    if (mode(chunk) != ChunkMode::kSparse ||
-        (before.size() != shapes_[chunk].bytes && (needs_base || !before.empty()))) {
-      fail(Code::kInvalidArgument, "chunk {} is not sparse over a base of {} bytes", chunk,
-           before.size());
-    }
-    return sparse_->decode(entries_[chunk].sparse_index, before, workspace.buffers());
+    return decode(chunk, before, Pass::kFirst, workspace);
+  }
+
+  void apply_sparse(size_t chunk, MutableByteView bytes, Workspace& workspace) const override {
+    if (bytes.empty()) fail(Code::kInvalidArgument, "chunk {} has no bytes to patch", chunk);
+    const Changes changes = decode(chunk, bytes, Pass::kAgain, workspace);
+    scatter(lane_format(shapes_[chunk].dtype).bytes, changes.lanes, changes.values, bytes.data());
   }
 
   void decode_dense(size_t chunk, MutableByteView out, Workspace& workspace) const override {
@@ -72,13 +73,40 @@ class Decoder final : public GroupDecoder {
     size_t sparse_index = 0;
   };
 
+  Changes decode(size_t chunk, ByteView before, Pass pass, Workspace& workspace) const {
+    const bool needs_base = id_ == Id::kContext;
+    if (mode(chunk) != ChunkMode::kSparse ||
+        (before.size() != shapes_[chunk].bytes && (needs_base || !before.empty()))) {
+      fail(Code::kInvalidArgument, "chunk {} is not sparse over a base of {} bytes", chunk,
+           before.size());
+    }
+    return sparse_->decode(entries_[chunk].sparse_index, before, pass, workspace.buffers());
+  }
+
+  // `rest` is what `in` has left.
+  void read_sparse_lengths(ByteView rest, ByteReader& in) {
+    BitReader bits(rest);
+    int64_t length = 0;
+    unsigned order = 0;
+    for (Entry& entry : entries_) {
+      if (entry.mode != ChunkMode::kSparse) continue;
+      if (length == 0) order = bits.read(kLengthOrderBits);
+      length += bits.read_signed(order);
+      if (length <= 0 || length > int64_t{kMaxPayloadBytes}) {
+        fail(Code::kCorrupt, "a group's directory gives a sparse chunk the length {}", length);
+      }
+      entry.length = static_cast<uint32_t>(length);
+    }
+    in.raw((bits.position() + 7) / 8);
+  }
+
   void read_directory(ByteReader& in) {
     entries_.reserve(shapes_.size());
     while (entries_.size() < shapes_.size()) {
       const uint64_t word = in.varint_at_most(kMaxPayloadBytes << 2, "a directory entry");
       const auto mode = static_cast<ChunkMode>(word & 3);
       const auto length = static_cast<uint32_t>(word >> 2);
-      const size_t chunks = mode == ChunkMode::kUnchanged ? length : 1;
+      const size_t chunks = mode == ChunkMode::kDense ? 1 : length;
       if (length == 0 || mode > ChunkMode::kDense ||
           (id_ == Id::kDense && mode != ChunkMode::kDense) ||
           chunks > shapes_.size() - entries_.size()) {

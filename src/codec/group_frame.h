@@ -21,8 +21,8 @@ class GroupFrame {
   explicit GroupFrame(Id id);
 
   [[nodiscard]] bool takes_base() const { return sparse_ != nullptr; }
-  // Lists a chunk's changes, and returns the CRC of `after`. The values codecs take any codec's
-  // list, and a context codec that never scans takes a list with one class.
+  // Lists a chunk's changes, and returns the CRC of `after`. Any codec takes an ascending list
+  // that another made, but for the context codec with a dtype that has an exponent.
   uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) {
     return sparse_->scan(dtype, before, after, changes);
   }
@@ -40,6 +40,8 @@ class GroupFrame {
     ChunkMode mode;
     size_t length;
   };
+
+  void add_to_run(ChunkMode mode);
 
   std::unique_ptr<SparseEncoder> sparse_;
   std::vector<Entry> entries_;

@@ -13,37 +13,56 @@
 #include "codec/flips-inl.h"
 #include "codec/huffman-inl.h"
 #include "codec/lists-inl.h"
+#include "codec/locate-inl.h"
 #include "codec/planes-inl.h"
 #include "codec/scan-inl.h"
+#include "codec/steps-inl.h"
 
 // Only calls, so that this needs none of the target's instructions.
 namespace pulse::codec::HWY_NAMESPACE {
 
-Kernels list_kernels() {
+template <template <typename> typename Crc, typename Select>
+Kernels list_kernels_with() {
   return {
       .scan =
           [](LaneFormat format, ByteView before, ByteView after, ChangeList& out) {
-            return with_lane_type(format.bytes, [&](auto lane) {
-              return scan_lanes<decltype(lane), false>(format, 0, before, after, out);
+            return with_lane_type(format.bytes, [&]<typename Lane>(Lane) {
+              return scan_lanes<Lane, Crc<Lane>>(before, after, out);
             });
           },
       .scan_by_class =
-          [](LaneFormat format, uint32_t window, ByteView before, ByteView after, ChangeList& out) {
-            return with_lane_type(format.bytes, [&](auto lane) {
-              return scan_lanes<decltype(lane), true>(format, window, before, after, out);
+          [](LaneFormat format, uint32_t window, ByteView before, ByteView after, ClassLists& out) {
+            return with_lane_type(format.bytes, [&]<typename Lane>(Lane) {
+              return scan_classes<Lane, Crc<Lane>>(format, window, before, after, out);
             });
           },
       .index_classes =
-          [](LaneFormat format, uint32_t window, ByteView before, ClassIndex& out) {
-            return with_lane_type(format.bytes, [&](auto lane) {
-              return index_lanes<decltype(lane)>(format, window, before, out);
+          [](LaneFormat format, uint32_t window, ByteView before, Pass pass, ClassIndex& out) {
+            return with_lane_type(format.bytes, [&]<typename Lane>(Lane) {
+              return pass == Pass::kFirst
+                         ? index_lanes<Lane, Crc<Lane>>(format, window, before, out)
+                         : index_lanes<Lane, NoCrc>(format, window, before, out);
             });
           },
-      .locate = locate,
+      .locate = locate<Select>,
+      .flatten = flatten,
       .record_changes = record_changes,
+      .write_directions = write_directions,
       .write_list = write_list,
       .read_list = read_list,
-      .crc_of_flips = crc_of_flips,
+      .take_steps =
+          [](LaneFormat format, ByteView before, BitReader downs, ChangeList& changes) {
+            return with_lane_type(format.bytes, [&]<typename Lane>(Lane) {
+              return take_steps<Lane>(format, before, downs, changes);
+            });
+          },
+      .crc_of_flips =
+          [](unsigned lane_bytes, size_t chunk_bytes, std::span<const uint32_t> lanes,
+             const uint32_t* flips) {
+            return with_lane_type(lane_bytes, [&]<typename Lane>(Lane) {
+              return crc_of_flips<Lane>(chunk_bytes, lanes, flips);
+            });
+          },
       .split_planes =
           [](LaneFormat format, ByteView lanes, uint8_t* planes) {
             with_lane_type(format.bytes, [&](auto lane) {
@@ -64,6 +83,21 @@ Kernels list_kernels() {
           },
       .huffman = huffman::kKernels,
   };
+}
+
+Kernels list_kernels() {
+#if HWY_TARGET == HWY_AVX3_DL
+  return list_kernels_with<FoldedCrc, SelectByDeposit>();
+#elif HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2
+#if HWY_TARGET == HWY_AVX2
+  if (__builtin_cpu_supports("vpclmulqdq")) return list_kernels_with<FoldedCrc, SelectByDeposit>();
+  // Before Zen 3, AMD's PDEP takes several cycles for each bit of its mask.
+  if (__builtin_cpu_is("amd")) return list_kernels_with<BlockCrc, SelectByBytes>();
+#endif
+  return list_kernels_with<BlockCrc, SelectByDeposit>();
+#else
+  return list_kernels_with<BlockCrc, SelectByBytes>();
+#endif
 }
 
 }  // namespace pulse::codec::HWY_NAMESPACE

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "codec/class_lists.h"
 #include "codec/codec.h"
 #include "codec/context_symbols.h"
 #include "codec/huffman_kernels.h"
@@ -15,67 +16,72 @@ constexpr size_t kBlockWords = 32;
 constexpr size_t kBlockLanes = kBlockWords * kWordLanes;
 constexpr size_t kMaxBlocks = kChunkBytes / kBlockLanes;
 
-// A number for each lane of a chunk, and room for a kernel to read a little past the last.
+// A number for each lane of a chunk, and room for a kernel to go a little past the last.
 using LaneArray = std::array<uint32_t, kChunkBytes + kWordLanes>;
 using ClassCounts = std::array<uint32_t, kClasses>;
 using ExponentCounts = std::array<uint64_t, 256>;
 
-// The lanes that differ between two chunks, in ascending order.
+// The lanes that differ between two chunks.
 struct ChangeList {
   size_t count;
   LaneArray lanes;
   LaneArray values;  // The new bits.
   LaneArray flips;   // The old bits XOR the new.
-  // Only a scan by class fills the rest.
-  LaneArray gaps;  // Unchanged members since the class's last change; the class at kClassShift.
-  ClassCounts changes;
-  ClassCounts members_left;  // After the class's last change.
-
-  static constexpr unsigned kClassShift = 28;
 };
 
-// A mask for each word of a block, in the order of kWordSlots.
-using WordMasks = std::array<uint64_t, kBlockWords>;
-
-// The classes of kBlockLanes lanes.
-struct alignas(64) ClassBlock {
-  // The members of class c are the lanes in both low[c % 4] and high[c / 4].
-  std::array<WordMasks, 4> low;
-  std::array<WordMasks, 4> high;
-  // The members of a class in this block that come before each word.
-  std::array<std::array<int16_t, kBlockWords>, kClasses> starts;
+// The classes of kWords words, each of 64 places in the order of lane_at_place.
+template <size_t kWords>
+struct alignas(64) ClassWords {
+  // The members of class c are the places in both low[c % 4] and high[c / 4].
+  std::array<std::array<uint64_t, kWords>, 4> low;
+  std::array<std::array<uint64_t, kWords>, 4> high;
+  // The members of a class that come before each word in its block, or in a scan's batch of blocks.
+  std::array<std::array<int16_t, kWords>, kClasses> starts;
 };
 
 // Finds the nth member of a class in a chunk.
 struct ClassIndex {
-  static constexpr size_t kSearchWidth = 16;
+  static constexpr size_t kSearchWidth = 4;
 
-  std::array<ClassBlock, kMaxBlocks> blocks;
+  // A block to spare keeps the arrays from lying whole pages apart, in the same sets of the cache.
+  ClassWords<(kMaxBlocks + 1) * kBlockWords> words;
   // The members of a class that come before each block; INT32_MAX after the last block.
   std::array<std::array<int32_t, kMaxBlocks + kSearchWidth>, kClasses> starts;
   ClassCounts members;
 };
 
+// Whether a pass over a chunk finds it in memory and takes its CRC, or finds it in cache.
+enum class Pass : uint8_t { kFirst, kAgain };
+
 struct Kernels {
-  // Both return the CRC of `after`.
+  // Both return the CRC of `after`. The first lists the lanes in ascending order.
   uint64_t (*scan)(LaneFormat format, ByteView before, ByteView after, ChangeList& out);
   uint64_t (*scan_by_class)(LaneFormat format, uint32_t window, ByteView before, ByteView after,
-                            ChangeList& out);
+                            ClassLists& out);
 
-  // Returns the CRC of `before`.
-  uint64_t (*index_classes)(LaneFormat format, uint32_t window, ByteView before, ClassIndex& out);
-  // Turns ranks, ascending and under the class's member count, into lanes.
+  // Returns the CRC of `before` on a first pass.
+  uint64_t (*index_classes)(LaneFormat format, uint32_t window, ByteView before, Pass pass,
+                            ClassIndex& out);
+  // Turns ranks, ascending and under the class's member count, into places. It spoils a word after
+  // them.
   void (*locate)(const ClassIndex& index, uint32_t lane_class, std::span<uint32_t> ranks);
 
-  // Fills `records` with a scan's changes, sorted by class, and counts their symbols.
-  void (*record_changes)(LaneFormat format, const ChangeList& changes, Record* records,
-                         ClassStatistics& statistics);
-  // Puts the records, last first, in front of the stream.
+  // Gives the changes class after class, and as `ranks[i + 1]` a number for change i that is its
+  // gap and one more than the number before.
+  void (*flatten)(const ClassLists& lists, ChangeList& out, LaneArray& ranks);
+  // `records` needs room for a word more.
+  void (*record_changes)(LaneFormat format, const ChangeList& changes, const LaneArray& ranks,
+                         Record* records);
+  // Puts the records' directions in front of the stream.
+  void (*write_directions)(std::span<const Record> records, BackwardBitWriter& out);
+  // Puts the records, last first and with no directions, in front of the stream.
   void (*write_list)(const ListEncoder& tables, std::span<const Record> records, StreamWriter& out);
-  // Reads a class's changes as ranks and signed steps, and returns how many. If the list does not
-  // fit the members, it returns more than `members`, but never writes more.
-  size_t (*read_list)(const ListDecoder& tables, uint32_t members, StreamReader& in,
-                      uint32_t* ranks, uint32_t* steps);
+  // Appends a class's changes, with ranks for lanes and distances less one for values. Fails if the
+  // list does not fit the members.
+  bool (*read_list)(const ListDecoder& tables, uint32_t members, StreamReader& in, ChangeList& out);
+  // Turns places into lanes and distances into new values, with a bit of `downs` for each, and
+  // fills in the flips. Fails if a place is padding.
+  bool (*take_steps)(LaneFormat format, ByteView before, BitReader downs, ChangeList& changes);
 
   // What XORing `flips` into `lanes` XORs into the chunk's CRC.
   uint64_t (*crc_of_flips)(unsigned lane_bytes, size_t chunk_bytes, std::span<const uint32_t> lanes,

@@ -40,4 +40,16 @@ constexpr uint8_t class_of_exponent(uint32_t window, uint32_t exponent) {
   return static_cast<uint8_t>(std::min(std::max(exponent, window) - window, kClasses - 1));
 }
 
+// A tile has a row of kRowBytes for each bit of a lane. Its places go column by column, since a
+// mask in that order is built from whole vectors, with nothing moving between their lanes.
+constexpr size_t kTileLanes = 512;
+constexpr size_t kRowBytes = 64;
+
+template <typename Lane>
+constexpr size_t lane_at_place(size_t place) {
+  constexpr size_t kRows = 8 * sizeof(Lane);
+  return place - place % kTileLanes + place % kRows * (kTileLanes / kRows) +
+         place % kTileLanes / kRows;
+}
+
 }  // namespace pulse::codec

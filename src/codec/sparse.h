@@ -12,11 +12,13 @@ namespace pulse::codec {
 // A group is full at this many changes, and its last chunk can add kChunkBytes more.
 constexpr size_t kFullGroupChanges = 512 * kKiB;
 
+// The directory's field that gives the Exp-Golomb order of the sparse chunks' lengths.
+constexpr unsigned kLengthOrderBits = 4;
+
 struct Workspace::Buffers {
-  LaneArray lanes;
-  LaneArray values;
-  LaneArray flips;
+  ChangeList changes;
   ClassIndex index;
+  std::array<uint8_t, kChunkBytes / 8 + 2 * sizeof(uint64_t)> directions;
   DenseReader dense;
 };
 
@@ -24,7 +26,8 @@ class SparseEncoder {
  public:
   virtual ~SparseEncoder() = default;
 
-  // Lists a chunk's changes, and returns the CRC of `after`.
+  // Lists a chunk's changes, and returns the CRC of `after`. The list ascends, unless this is the
+  // context codec and the dtype has an exponent.
   virtual uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) = 0;
 
   // Prepares to store the chunk last scanned, which has changes. Returns the size under which its
@@ -47,8 +50,9 @@ class SparseDecoder {
  public:
   virtual ~SparseDecoder() = default;
 
-  // `chunk` counts sparse chunks only.
-  virtual Changes decode(size_t chunk, ByteView before, Workspace::Buffers& buffers) const = 0;
+  // `chunk` counts sparse chunks only. Only a first pass gives CRCs.
+  virtual Changes decode(size_t chunk, ByteView before, Pass pass,
+                         Workspace::Buffers& buffers) const = 0;
 };
 
 std::unique_ptr<SparseEncoder> make_context_encoder();

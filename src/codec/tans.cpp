@@ -68,11 +68,7 @@ void write_weights(const Weights& weights, BitWriter& out) {
   out.write(length, kLengthBits);
   int previous = 0;
   for (size_t symbol = 0; symbol < length; ++symbol) {
-    const int step = weights[symbol] - std::exchange(previous, weights[symbol]);
-    const auto code = static_cast<uint32_t>(step > 0 ? 2 * step : 1 - 2 * step);
-    const unsigned zeros = bit_length(code) - 1;
-    out.write(1U << zeros, zeros + 1);
-    out.write(code, zeros);
+    out.write_signed(weights[symbol] - std::exchange(previous, weights[symbol]), 0);
   }
 }
 
@@ -82,13 +78,9 @@ Weights read_weights(BitReader& in, size_t symbols) {
     fail(Code::kCorrupt, "a code table has {} symbols, over the limit of {}", length, symbols);
   }
   Weights weights{};
-  int weight = 0;
+  int64_t weight = 0;
   for (size_t symbol = 0; symbol < length; ++symbol) {
-    // Seven zeros already give a step that is out of range.
-    const auto zeros = static_cast<unsigned>(std::countr_zero(in.peek() | 1U << 7));
-    in.skip(zeros + 1);
-    const auto code = static_cast<int>(1U << zeros | in.read(zeros));
-    weight += code % 2 == 0 ? code / 2 : -(code / 2);
+    weight += in.read_signed(0);
     if (weight < 0 || weight > kMaxWeight)
       fail(Code::kCorrupt, "a code table has a weight out of range");
     weights[symbol] = static_cast<uint8_t>(weight);
@@ -106,17 +98,17 @@ uint64_t entropy_bits(const Histogram& histogram) {
   return scaled / 256;
 }
 
-Encoder::Encoder(const Weights& weights, RawBits raw_bits) {
+Encoder::Encoder(const Weights& weights) {
   const Histogram shares = share_states(weights);
   Histogram next{};
-  uint32_t first = 0;
+  uint32_t first = kStates;
   for (size_t symbol = 0; symbol < kMaxSymbols; ++symbol) {
     const uint32_t share = shares[symbol];
     if (share == 0) continue;
     // States from share << most up give `most` bits, and those below give one fewer.
     const unsigned most = kStateBits + 1 - bit_length(share);
-    rules_[symbol] = {(most << 16) - (share << most), static_cast<int16_t>(first - share),
-                      static_cast<uint16_t>(raw_bits(symbol))};
+    rules_[symbol] = {(most << 16) - (share << most), static_cast<uint16_t>(first - share),
+                      static_cast<uint16_t>(raw_bits_of(symbol))};
     next[symbol] = first;
     first += share;
   }
@@ -126,7 +118,7 @@ Encoder::Encoder(const Weights& weights, RawBits raw_bits) {
   }
 }
 
-Decoder make_decoder(const Weights& weights, RawBits raw_bits) {
+Decoder make_decoder(const Weights& weights) {
   Histogram next = share_states(weights);
   const auto symbols = spread(next);
   Decoder steps;
@@ -134,8 +126,8 @@ Decoder make_decoder(const Weights& weights, RawBits raw_bits) {
     const uint8_t symbol = symbols[state];
     const uint32_t number = next[symbol]++;
     const unsigned bits = kStateBits + 1 - bit_length(number);
-    steps[state] = {symbol, static_cast<uint16_t>((number << bits) - kStates),
-                    static_cast<uint8_t>(bits), static_cast<uint8_t>(bits + raw_bits(symbol))};
+    steps[state] = {least_of(symbol), static_cast<uint16_t>((number << bits) - kStates),
+                    static_cast<uint8_t>(bits), static_cast<uint8_t>(bits + raw_bits_of(symbol))};
   }
   return steps;
 }

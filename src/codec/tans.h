@@ -9,7 +9,17 @@ namespace pulse::codec::tans {
 
 constexpr unsigned kStateBits = 9;
 constexpr uint32_t kStates = 1U << kStateBits;
-constexpr size_t kMaxSymbols = 37;
+constexpr size_t kMaxSymbols = 62;
+
+// A number's symbol is its bit length and the bit after its first. The rest of it is stored raw.
+constexpr uint32_t symbol_of(uint32_t number) {
+  const unsigned raw = bit_length(number | 2) - 2;
+  return 2 * raw + (number >> raw);
+}
+constexpr unsigned raw_bits_of(uint32_t symbol) { return std::max(symbol / 2, 1U) - 1; }
+constexpr uint32_t least_of(uint32_t symbol) {
+  return (symbol - 2 * raw_bits_of(symbol)) << raw_bits_of(symbol);
+}
 
 using Histogram = std::array<uint32_t, kMaxSymbols>;
 
@@ -25,9 +35,6 @@ Weights read_weights(BitReader& in, size_t symbols);
 // About what the symbols cost under a table of their own.
 uint64_t entropy_bits(const Histogram& histogram);
 
-// How many uncoded bits follow a symbol.
-using RawBits = unsigned (*)(uint32_t symbol);
-
 struct Bits {
   uint64_t value;
   unsigned count;
@@ -35,37 +42,39 @@ struct Bits {
 
 class Encoder {
  public:
-  Encoder(const Weights& weights, RawBits raw_bits);
+  explicit Encoder(const Weights& weights);
 
   // Moves `state`, which is kStates more than the decoder's, back over `symbol`. Returns the bits
   // that take the decoder forward again, and above them `raw`.
-  Bits encode(size_t symbol, uint64_t raw, uint32_t& state) const {
+  Bits encode(size_t symbol, uint64_t raw, size_t& state) const {
     const Rule& rule = rules_[symbol];
-    const unsigned count = (state + rule.count_bias) >> 16;
+    const unsigned count = static_cast<uint32_t>(state + rule.count_bias) >> 16;
     const Bits bits{raw << count | low_bits(state, count), count + rule.raw_bits};
-    state = states_[static_cast<int32_t>(state >> count) + rule.offset];
+    state = (&states_[rule.offset])[state >> count];
     return bits;
   }
 
  private:
   struct Rule {
     uint32_t count_bias;
-    int16_t offset;
+    uint16_t offset;
     uint16_t raw_bits;
   };
   std::array<Rule, kMaxSymbols> rules_{};
-  std::array<uint16_t, kStates> states_{};
+  // The first half is never read. It keeps every offset above zero.
+  std::array<uint16_t, 2 * kStates> states_;
 };
 
-// In one state: the symbol, then `state_bits` to add to the next state, then the symbol's raw bits.
+// In one state: `state_bits` to add to the next state, and then raw bits to add to the least
+// number.
 struct Step {
-  uint16_t symbol : 7;
-  uint16_t next_state : 9;
+  uint32_t least;
+  uint16_t next_state;
   uint8_t state_bits;
   uint8_t all_bits;
 };
 using Decoder = std::array<Step, kStates>;
 
-Decoder make_decoder(const Weights& weights, RawBits raw_bits);
+Decoder make_decoder(const Weights& weights);
 
 }  // namespace pulse::codec::tans

@@ -59,14 +59,23 @@ class ValuesEncoder final : public SparseEncoder {
       planes_[p].resize(std::max(planes_[p].size(), sizes_[p] + count));
       out[p] = &planes_[p][sizes_[p]];
     }
-    uint32_t next = 0;
-    for (size_t i = 0; i < count; ++i) {
-      const uint32_t gap = changes.lanes[i] - next;
-      next += gap + 1;
-      const Lane value = std::rotl(static_cast<Lane>(changes.values[i]), plane_rotation(format));
-      for (size_t p = 0; p < kGapPlanes; ++p) out[p][i] = static_cast<uint8_t>(gap >> 8 * p);
-      for (size_t p = 0; p < sizeof(Lane); ++p) {
-        out[kGapPlanes + p][i] = static_cast<uint8_t>(value >> 8 * (sizeof(Lane) - 1 - p));
+    // A plane at a time, in loops that the compiler turns into vector code.
+    const uint32_t* lanes = changes.lanes.data();
+    for (size_t p = 0; p < kGapPlanes; ++p) {
+      uint8_t* plane = out[p];
+      plane[0] = static_cast<uint8_t>(lanes[0] >> 8 * p);
+      for (size_t i = 1; i < count; ++i) {
+        plane[i] = static_cast<uint8_t>((lanes[i] - lanes[i - 1] - 1) >> 8 * p);
+      }
+    }
+    const uint32_t* values = changes.values.data();
+    const int rotation = plane_rotation(format);
+    for (size_t p = 0; p < sizeof(Lane); ++p) {
+      uint8_t* plane = out[kGapPlanes + p];
+      for (size_t i = 0; i < count; ++i) {
+        const uint32_t sign = values[i] >> (8 * sizeof(Lane) - 1) & rotation;
+        plane[i] =
+            static_cast<uint8_t>((values[i] << rotation | sign) >> 8 * (sizeof(Lane) - 1 - p));
       }
     }
   }
@@ -103,22 +112,24 @@ class ValuesDecoder final : public SparseDecoder {
     in.expect_end();
   }
 
-  Changes decode(size_t index, ByteView before, Workspace::Buffers& buffers) const override {
+  Changes decode(size_t index, ByteView before, Pass pass,
+                 Workspace::Buffers& buffers) const override {
     const Chunk& chunk = chunks_[index];
     const LaneFormat format = lane_format(chunk.listed.shape.dtype);
     const size_t count = chunk.listed.length;
-    Changes changes{{buffers.lanes.data(), count}, {buffers.values.data(), count}};
-    if (!before.empty()) changes.crcs.before = crc64(before);
+    ChangeList& list = buffers.changes;
+    Changes changes{{list.lanes.data(), count}, {list.values.data(), count}};
     with_lane_type(format.bytes, [&](auto zero) {
       using Lane = decltype(zero);
-      unpack<Lane>(chunk, plane_rotation(format), buffers);
-      if (before.empty()) return;
+      unpack<Lane>(chunk, plane_rotation(format), list);
+      if (before.empty() || pass != Pass::kFirst) return;
+      changes.crcs.before = crc64(before);
       for (size_t i = 0; i < count; ++i) {
-        buffers.flips[i] = buffers.values[i] ^ load_lane<Lane>(before.data(), buffers.lanes[i]);
+        list.flips[i] = list.values[i] ^ load_lane<Lane>(before.data(), list.lanes[i]);
       }
       changes.crcs.after =
           changes.crcs.before ^
-          kernels().crc_of_flips(format.bytes, before.size(), changes.lanes, buffers.flips.data());
+          kernels().crc_of_flips(format.bytes, before.size(), changes.lanes, list.flips.data());
     });
     return changes;
   }
@@ -130,7 +141,7 @@ class ValuesDecoder final : public SparseDecoder {
   };
 
   template <typename Lane>
-  void unpack(const Chunk& chunk, int rotation, Workspace::Buffers& buffers) const {
+  void unpack(const Chunk& chunk, int rotation, ChangeList& out) const {
     std::array<const uint8_t*, kGapPlanes + sizeof(Lane)> in{};
     for (size_t p = 0; p < in.size(); ++p) in[p] = planes_[p] + chunk.offsets[p];
     uint64_t next = 0;
@@ -138,8 +149,8 @@ class ValuesDecoder final : public SparseDecoder {
       next += uint64_t{in[0][i]} | uint64_t{in[1][i]} << 8 | uint64_t{in[2][i]} << 16;
       uint32_t value = 0;
       for (size_t p = kGapPlanes; p < in.size(); ++p) value = value << 8 | in[p][i];
-      buffers.lanes[i] = static_cast<uint32_t>(next++);
-      buffers.values[i] = std::rotr(static_cast<Lane>(value), rotation);
+      out.lanes[i] = static_cast<uint32_t>(next++);
+      out.values[i] = std::rotr(static_cast<Lane>(value), rotation);
     }
     if (next > chunk.listed.shape.bytes / sizeof(Lane)) {
       fail(Code::kCorrupt, "a chunk's gaps run past its end");

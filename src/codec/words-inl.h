@@ -16,36 +16,14 @@ namespace pulse::codec::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Words 4j to 4j + 3 sit at position j of four runs, so that count_group can pack their counts
-// into one 64-bit lane with no shuffle.
-constexpr size_t kRunWords = kBlockWords / 4;
-constexpr std::array<uint8_t, kBlockWords> kWordSlots = {0,  8,  16, 24, 1,  9,  17, 25, 2,  10, 18,
-                                                         26, 3,  11, 19, 27, 4,  12, 20, 28, 5,  13,
-                                                         21, 29, 6,  14, 22, 30, 7,  15, 23, 31};
-
-// Bit p of each lane's class.
-using ClassPlanes = std::array<WordMasks, 4>;
-
 #if HWY_TARGET == HWY_SCALAR
 
 template <typename Lane>
-HWY_INLINE void mark_equal(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
+HWY_INLINE void mark_changed(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
   mask = 0;
   for (size_t i = 0; i < kWordLanes; ++i) {
-    mask |= uint64_t{load_lane<Lane>(before, i) == load_lane<Lane>(after, i)} << i;
+    mask |= uint64_t{load_lane<Lane>(before, i) != load_lane<Lane>(after, i)} << i;
   }
-}
-
-template <typename Lane>
-HWY_INLINE void mark_classes(LaneFormat format, uint32_t window, const uint8_t* lanes, size_t slot,
-                             ClassPlanes& planes) {
-  std::array<uint64_t, 4> masks{};
-  for (size_t i = 0; i < kWordLanes; ++i) {
-    const uint64_t lane_class =
-        class_of_exponent(window, exponent_of(format, load_lane<Lane>(lanes, i)));
-    for (size_t p = 0; p < 4; ++p) masks[p] |= (lane_class >> p & 1) << i;
-  }
-  for (size_t p = 0; p < 4; ++p) planes[p][slot] = masks[p];
 }
 
 #else
@@ -56,6 +34,16 @@ using ByteVector = hn::Vec<ByteTag>;
 template <typename Lane>
 HWY_INLINE auto load_vector(const uint8_t* from) {
   return hn::BitCast(hn::Repartition<Lane, ByteTag>(), hn::LoadU(ByteTag(), from));
+}
+
+// Makes the compiler hold the vector in a register here. GCC otherwise loads a row again for each
+// use, and puts off a long sum until all its terms have spilled.
+template <typename Vector>
+HWY_INLINE Vector pinned(Vector vector) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(vector.raw));
+#endif
+  return vector;
 }
 
 // The low byte of each lane of the sizeof(Lane) vectors that `vector_at(byte offset)` gives.
@@ -94,55 +82,15 @@ struct EqualAt {
 };
 
 template <typename Lane>
-struct ShiftedAt {
-  const uint8_t* lanes;
-  int shift;
-  HWY_INLINE auto operator()(size_t offset) const {
-    return hn::ShiftRightSame(load_vector<Lane>(lanes + offset), shift);
-  }
-};
-
-template <typename Lane>
-HWY_INLINE void mark_equal(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
+HWY_INLINE void mark_changed(const uint8_t* before, const uint8_t* after, uint64_t& mask) {
   for (size_t i = 0; i < kWordLanes; i += hn::Lanes(ByteTag())) {
     const size_t offset = i * sizeof(Lane);
-    store_top_bits(low_bytes<Lane>(EqualAt<Lane>{before + offset, after + offset}), i, mask);
-  }
-}
-
-template <typename Lane>
-HWY_INLINE void mark_classes(LaneFormat format, uint32_t window, const uint8_t* lanes, size_t slot,
-                             ClassPlanes& planes) {
-  const ByteTag d;
-  for (size_t i = 0; i < kWordLanes; i += hn::Lanes(d)) {
-    const auto exponents =
-        hn::And(low_bytes<Lane>(ShiftedAt<Lane>{lanes + i * sizeof(Lane), format.exponent_shift}),
-                hn::Set(d, static_cast<uint8_t>(exponent_count(format) - 1)));
-    const auto classes =
-        hn::Min(hn::SaturatedSub(exponents, hn::Set(d, static_cast<uint8_t>(window))),
-                hn::Set(d, kClasses - 1));
-    auto bits =
-        hn::BitCast(d, hn::ShiftLeft<4>(hn::BitCast(hn::RepartitionToWide<ByteTag>(), classes)));
-    for (size_t p = 4; p-- > 0; bits = hn::Add(bits, bits))
-      store_top_bits(bits, i, planes[p][slot]);
+    store_top_bits(hn::Not(low_bytes<Lane>(EqualAt<Lane>{before + offset, after + offset})), i,
+                   mask);
   }
 }
 
 #endif
-
-HWY_INLINE uint32_t first_set_bit(uint64_t mask) {
-  return static_cast<uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(mask));
-}
-
-// The position of set bit number `n`, counted from 0, which must exist.
-HWY_INLINE uint32_t nth_set_bit(uint64_t mask, uint32_t n) {
-#if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_BMI2_FMA)
-  mask = _pdep_u64(uint64_t{1} << n, mask);
-#else
-  for (; n > 0; --n) mask &= mask - 1;
-#endif
-  return first_set_bit(mask);
-}
 
 }  // namespace pulse::codec::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -131,16 +131,13 @@ void Replay::Cursor::for_each_chunk(size_t link, const Range& window, const Acti
 }
 
 void Replay::Cursor::apply_links(const Range& window, MutableByteView bytes) {
-  const unsigned lane_bytes = lane_format(replay_->layout()->tensors()[window.tensor].dtype).bytes;
   for (size_t link = first_link_; link < starts_.size(); ++link) {
     for_each_chunk(link, window, [&](const Found& found) {
       const MutableByteView chunk = bytes.subspan(found.offset, found.bytes);
       if (found.mode == ChunkMode::kDense) {
         found.group.decoder->decode_dense(found.number, chunk, workspace());
       } else if (found.mode == ChunkMode::kSparse) {
-        const codec::Changes changes =
-            found.group.decoder->decode_sparse(found.number, chunk, workspace());
-        codec::scatter(lane_bytes, changes.lanes, changes.values, chunk.data());
+        found.group.decoder->apply_sparse(found.number, chunk, workspace());
       }
     });
   }

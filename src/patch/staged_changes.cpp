@@ -45,17 +45,17 @@ void record(const Replay::Delta& delta, uint8_t* memory) {
   }
 }
 
-// Each write misses the cache, so lines are asked for well ahead.
+// Each write misses the cache, so lines are asked for well ahead: into L2, which can wait for more.
 template <typename Lane>
 bool write_cell(const Cell& cell, uint8_t* target) {
-  constexpr size_t kAhead = 48;
+  constexpr size_t kAhead = 128;
   const auto* changes = reinterpret_cast<const Change<Lane>*>(cell.changes);
   const size_t count = cell.count;
   const auto place = [&](size_t i) { return target + changes[i].lane * sizeof(Lane); };
-  for (size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(place(i), 1);
+  for (size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(place(i), 0, 2);
   uint32_t surprises = 0;
   for (size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) __builtin_prefetch(place(i + kAhead), 1);
+    if (i + kAhead < count) __builtin_prefetch(place(i + kAhead), 0, 2);
     const Change<Lane> change = changes[i];
     uint8_t* const lane = place(i);
     surprises |= load<Lane>(lane) ^ change.before;
