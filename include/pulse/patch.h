@@ -13,8 +13,8 @@ namespace pulse {
 
 enum class Codec : uint8_t {
   kContext,    // The smallest. Decoding needs the old weights.
-  kValues,     // Positions and new values under zstd, for a reader that lacks the old weights.
-  kValuesLz4,  // The same under lz4.
+  kValues,     // Positions and new values, compressed, for a reader that lacks the old weights.
+  kValuesLz4,  // The same under lz4, in place of Huffman codes and zstd.
   kDense,      // All the new weights, compressed.
 };
 

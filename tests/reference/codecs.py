@@ -1,7 +1,7 @@
 """A plain decoder of group payloads that follows docs/codecs.md and shares no code with PULSE."""
 
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 
 import lz4.block
 import zstandard
@@ -9,6 +9,8 @@ import zstandard
 DENSE_CODEC, CONTEXT_CODEC, VALUES_ZSTD_CODEC, VALUES_LZ4_CODEC = range(4)
 UNCHANGED, SPARSE, DENSE = range(3)
 STATES = 512
+TILE = 512
+CARRIED_DIRECTIONS = 18
 
 
 class CorruptPayloadError(ValueError):
@@ -70,6 +72,13 @@ class Lanes:
     def class_of(self, lane: int, window: int) -> int:
         exponent = (lane >> self.exponent_shift) % (1 << self.exponent_bits)
         return min(max(exponent - window, 0), 15)
+
+    def by_place(self, count: int) -> list[int]:
+        """Give a chunk's lane numbers by ascending place. Those from `count` up are padding."""
+        if not self.exponent_bits:
+            return list(range(count))
+        tile = [p % self.bits * (TILE // self.bits) + p // self.bits for p in range(TILE)]
+        return [first + lane for first in range(0, count, TILE) for lane in tile]
 
 
 EIGHT_BYTE_DTYPES = ("C64", "F64", "I64", "U64")
@@ -195,6 +204,15 @@ class BitReader:
             require(zeros <= limit, "too many zero bits")
         return zeros
 
+    def signed(self, order: int) -> int:
+        count = self.zeros_before_one(32) + order
+        code = (1 << count) + self.take(count) - (1 << order) + 1
+        return -(code // 2) if code % 2 else code // 2
+
+    @property
+    def bytes_begun(self) -> int:
+        return (self.position + 7) // 8
+
 
 Table = list[tuple[int, int, int]]  # By state: the symbol, the bits to read, what they add to.
 
@@ -204,9 +222,7 @@ def read_weights(bits: BitReader, symbols: int) -> list[int]:
     require(1 <= length <= symbols, "a table has a bad length")
     weights, weight = [], 0
     for _ in range(length):
-        zeros = bits.zeros_before_one(6)
-        code = (1 << zeros) + bits.take(zeros)
-        weight += -(code // 2) if code % 2 else code // 2
+        weight += bits.signed(0)
         require(0 <= weight <= 63, "a weight is out of range")
         weights.append(weight)
     require(weight != 0, "a table's last weight is 0")
@@ -238,22 +254,64 @@ class Model:
         self.highest = bits.take(lanes.exponent_bits)
         end = self.highest + lanes.classes
         require(self.lowest <= self.highest and end <= 1 << lanes.exponent_bits, "bad windows")
-        self.tables: dict[int, tuple[Table, Table]] = {}
+        self.gaps: dict[int, Table] = {}
+        self.distances: dict[int, Table] = {}
         for exponent in range(self.lowest, end):
             if bits.take(1):
-                gaps = build_table(read_weights(bits, 37))
-                self.tables[exponent] = gaps, build_table(read_weights(bits, lanes.bits))
+                self.gaps[exponent] = build_table(read_weights(bits, 37))
+                if bits.take(1):
+                    self.distances[exponent] = build_table(read_weights(bits, 2 * lanes.bits - 2))
 
 
-class State:
+def raw_bits(symbol: int) -> int:
+    return max(symbol // 2 - 1, 0)
+
+
+def least(symbol: int) -> int:
+    return symbol if symbol < 4 else (2 + symbol % 2) << raw_bits(symbol)
+
+
+class States:
     def __init__(self, bits: BitReader) -> None:
         self.bits = bits
-        self.value = bits.take(9)
+        self.next = bits.take(9)
+        self.other = bits.take(9)
 
     def symbol(self, table: Table) -> int:
-        symbol, count, base = table[self.value]
-        self.value = base + self.bits.take(count)
+        symbol, count, base = table[self.next]
+        self.next, self.other = self.other, base + self.bits.take(count)
         return symbol
+
+
+def read_list(
+    states: States, gaps: Table, distances: Table | None, members: list[int]
+) -> list[tuple[int, int]]:
+    """Give the lane and the distance of each change in one class."""
+    changes = []
+    rank = 0
+    while rank < len(members):
+        symbol = states.symbol(gaps)
+        rank += least(symbol)
+        if rank >= len(members):
+            break
+        rank += states.bits.take(raw_bits(symbol))
+        require(rank < len(members), "a gap passes the last member")
+        distance = 1
+        if distances:
+            symbol = states.symbol(distances)
+            distance += least(symbol) + states.bits.take(raw_bits(symbol))
+        changes.append((members[rank], distance))
+        rank += 1
+    return changes
+
+
+def read_directions(states: States, count: int) -> list[int]:
+    carried_count = min(count, CARRIED_DIRECTIONS)
+    written = [states.bits.take(1) for _ in range(count - carried_count)]
+    carried = states.next + STATES * states.other
+    at_end = states.bits.position == 8 * len(states.bits.data)
+    require(at_end and carried >> carried_count == 0, "a stream ends badly")
+    return written + [carried >> i & 1 for i in range(carried_count)]
 
 
 def decode_stream(stream: bytes, model: Model, lanes: Lanes, old: bytes) -> bytes:
@@ -261,35 +319,21 @@ def decode_stream(stream: bytes, model: Model, lanes: Lanes, old: bytes) -> byte
     bits.zeros_before_one(7)
     window = model.lowest + bits.take((model.highest - model.lowest).bit_length())
     require(window <= model.highest, "a window is out of range")
-    gap_state = State(bits)
-    distance_state = State(bits)
+    states = States(bits)
 
     values = lanes.split(old)
     classes: list[list[int]] = [[] for _ in range(lanes.classes)]
-    for index, value in enumerate(values):
-        classes[lanes.class_of(value, window)].append(index)
+    for lane in lanes.by_place(len(values)):
+        classes[lanes.class_of(values[lane] if lane < len(values) else 0, window)].append(lane)
 
-    for exponent, members in enumerate(classes, start=window):
-        if exponent not in model.tables:
-            continue
-        gaps, distances = model.tables[exponent]
-        rank = 0
-        while rank < len(members):
-            symbol = gap_state.symbol(gaps)
-            raw_bits = max(symbol // 2 - 1, 0)
-            rank += symbol if symbol < 4 else (2 + symbol % 2) << raw_bits
-            if rank >= len(members):
-                break
-            rank += bits.take(raw_bits)
-            require(rank < len(members), "a gap passes the last member")
-            symbol = distance_state.symbol(distances)
-            sign = -1 if bits.take(1) else 1
-            step = sign * ((1 << symbol) + bits.take(symbol))
-            index = members[rank]
-            values[index] = lanes.order((lanes.order(values[index]) + step) % (1 << lanes.bits))
-            rank += 1
-    at_end = bits.position == 8 * len(stream)
-    require(at_end and gap_state.value == distance_state.value == 0, "a stream ends badly")
+    changes = []
+    for table, members in enumerate(classes, start=window):
+        if table in model.gaps:
+            changes += read_list(states, model.gaps[table], model.distances.get(table), members)
+    for (lane, distance), down in zip(changes, read_directions(states, len(changes)), strict=True):
+        require(lane < len(values), "a change is in the padding")
+        step = -distance if down else distance
+        values[lane] = lanes.order((lanes.order(values[lane]) + step) % (1 << lanes.bits))
     return lanes.join(values)
 
 
@@ -304,7 +348,7 @@ def decode_context(section: bytes, chunks: list[SparseChunk]) -> list[bytes]:
     bits = BitReader(section)
     dtypes = dict.fromkeys(chunk.dtype for chunk in chunks)
     models = {dtype: Model(bits, LANES[dtype]) for dtype in dtypes}
-    streams = ByteReader(section[(bits.position + 7) // 8 :])
+    streams = ByteReader(section[bits.bytes_begun :])
     new = [
         decode_stream(streams.take(c.length), models[c.dtype], LANES[c.dtype], c.old)
         for c in chunks
@@ -344,15 +388,28 @@ def decode_dense(body: bytes, lanes: Lanes, size: int) -> bytes:
     return lanes.join([lanes.from_plane_bytes(list(lane)) for lane in zip(*planes, strict=True)])
 
 
+def read_lengths(reader: ByteReader, count: int) -> list[int]:
+    if count == 0:
+        return []
+    bits = BitReader(reader.data[reader.position :])
+    order = bits.take(4)
+    lengths = list(accumulate(bits.signed(order) for _ in range(count)))
+    require(min(lengths) > 0, "a sparse chunk has a bad length")
+    reader.take(bits.bytes_begun)
+    return lengths
+
+
 def read_directory(reader: ByteReader, chunk_count: int) -> list[tuple[int, int]]:
+    """Give each chunk's mode, with its length if it is sparse and its body's size if dense."""
     entries: list[tuple[int, int]] = []
     while len(entries) < chunk_count:
-        length, mode = divmod(reader.varint(), 4)
-        chunks = length if mode == UNCHANGED else 1
-        require(length > 0 and mode <= DENSE, "a bad directory entry")
+        n, mode = divmod(reader.varint(), 4)
+        chunks = 1 if mode == DENSE else n
+        require(n > 0 and mode <= DENSE, "a bad directory entry")
         require(len(entries) + chunks <= chunk_count, "the directory lists too many chunks")
-        entries += [(mode, length)] * chunks
-    return entries
+        entries += [(mode, n)] * chunks
+    lengths = iter(read_lengths(reader, sum(mode == SPARSE for mode, _ in entries)))
+    return [(mode, next(lengths) if mode == SPARSE else n) for mode, n in entries]
 
 
 def decode_group(
