@@ -30,7 +30,8 @@ Bytes old_bytes(size_t size) {
   return bytes_of(ByteView(pool).first(size));
 }
 
-// Whatever the payload, no lane is out of range or listed twice, and the CRCs are true.
+// Whatever the payload, no lane is out of range or listed twice, the CRCs are true, and
+// patching in place gives the same bytes.
 Bytes decode_chunk(const GroupDecoder& decoder, size_t chunk, ChunkShape shape) {
   static Workspace workspace;
   Bytes bytes = old_bytes(shape.bytes);
@@ -46,6 +47,9 @@ Bytes decode_chunk(const GroupDecoder& decoder, size_t chunk, ChunkShape shape) 
   require(changes.crcs.before == crc64(bytes));
   scatter(lane_bytes, changes.lanes, changes.values, bytes.data());
   require(changes.crcs.after == crc64(bytes));
+  Bytes in_place = old_bytes(shape.bytes);
+  decoder.apply_sparse(chunk, in_place, workspace);
+  require(in_place == bytes);
   return bytes;
 }
 

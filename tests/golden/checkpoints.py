@@ -74,11 +74,37 @@ def write_checkpoints(folder):
         )
 
 
+def zeros_at(step, dtype, count, new_lanes):
+    lanes = np.zeros(count, f"<u{LANES[dtype][0]}")
+    if step:
+        lanes[list(new_lanes)] = list(new_lanes.values())
+    return dtype, (count,), lanes.tobytes()
+
+
+def corners_at(step):
+    """What weights seldom show: the longest gaps and distances, and zeros among padding."""
+    tensors = {
+        "far_f32": zeros_at(step, "F32", 65_536, {65_535: 0xFFFF_FFFF}),
+        "far_u8": zeros_at(step, "U8", 262_144, {262_143: 0x80}),
+        "one_class": zeros_at(step, "F8_E4M3", 262_144, {0: 1}),
+    }
+    for dtype, (size, *_) in LANES.items():
+        minus_zero = 1 << 8 * size - 1
+        for count in (17, 18, 19):  # The states hold 18 directions.
+            new_lanes = {699 - 37 * i: minus_zero if i % 3 == 1 else 1 for i in range(count)}
+            tensors[f"zeros_{dtype.lower()}_{count}"] = zeros_at(step, dtype, 700, new_lanes)
+    # New tensors are dense: these have Huffman-coded planes, and planes for zstd.
+    if step:
+        tensors["added"] = weights_at(0, "BF16", (4, 128), one_in=1)
+        tensors["ramps"] = "I32", (1024,), (np.arange(1024, dtype="<u4") % 64).tobytes()
+    return tensors
+
+
 def write_large_pair(folder):
     """Large enough for every lane to be coded sparsely, and for a tensor to span chunks."""
     shapes = {dtype: (32, 256) for dtype in LANES if dtype != "I64"} | {"BF16": (600, 500)}
     pair = folder / "old", folder / "new"
     for step, checkpoint in enumerate(pair):
         tensors = {d.lower(): weights_at(step, d, shape, one_in=200) for d, shape in shapes.items()}
-        write_safetensors(checkpoint / "model.safetensors", tensors)
+        write_safetensors(checkpoint / "model.safetensors", tensors | corners_at(step))
     return pair

@@ -87,6 +87,21 @@ TestChunk step(Dtype dtype, Bytes before, unsigned per_mille, Move move, uint64_
   return {dtype, std::move(before), std::move(after)};
 }
 
+size_t lanes_in(const TestChunk& chunk) {
+  return chunk.after.size() / lane_format(chunk.dtype).bytes;
+}
+
+void move_lane(TestChunk& chunk, size_t lane, int64_t step) {
+  const LaneFormat format = lane_format(chunk.dtype);
+  const uint32_t sign = 1U << (8 * format.bytes - 1);
+  const auto order = [&](uint32_t bits) {
+    return format.sign_magnitude && (bits & sign) != 0 ? bits ^ (sign - 1) : bits;
+  };
+  const uint32_t moved =
+      order(lane_at(chunk.dtype, chunk.before, lane)) + static_cast<uint32_t>(step);
+  set_lane(chunk.dtype, chunk.after, lane, order(moved));
+}
+
 std::vector<TestChunk> mixed_group() {
   const auto moved = [](Dtype dtype, size_t elements, unsigned per_mille) {
     return step(dtype, weights(dtype, elements, elements), per_mille, Move::kAnyDistance, 1);
@@ -147,6 +162,9 @@ std::vector<Bytes> decode(Id id, ByteView payload, const std::vector<TestChunk>&
       EXPECT_EQ(changes.crcs.before, crc64(target.view()));
       scatter(lane_format(chunk.dtype).bytes, changes.lanes, changes.values, target.view().data());
       EXPECT_EQ(changes.crcs.after, crc64(target.view()));
+      Unaligned in_place(chunk.before.empty() ? Bytes(chunk.after.size()) : chunk.before);
+      decoder->apply_sparse(i, in_place.view(), workspace);
+      EXPECT_TRUE(bytes_of(in_place.view()) == bytes_of(target.view())) << "apply_sparse differs";
     }
     results[i] = bytes_of(target.view());
   }

@@ -35,12 +35,18 @@ enum class Move : uint8_t { kNeighbour, kAnyDistance, kRandomBits };
 // Changes each lane with a chance of `per_mille` in 1,000.
 TestChunk step(Dtype dtype, Bytes before, unsigned per_mille, Move move, uint64_t seed);
 
+size_t lanes_in(const TestChunk& chunk);
+inline TestChunk unchanged(Dtype dtype, const Bytes& bytes) { return {dtype, bytes, bytes}; }
+// Makes a lane's new value `step` representable values above its old one.
+void move_lane(TestChunk& chunk, size_t lane, int64_t step);
+
 // Chunks of every mode and lane size in a few hundred bytes of payload.
 std::vector<TestChunk> mixed_group();
 
 std::vector<ChunkShape> shapes_of(const std::vector<TestChunk>& chunks);
 
-// These check every count and CRC on the way. The dense codec is not given the bases.
+// These check every count and CRC on the way, and that apply_sparse agrees with decode_sparse. The
+// dense codec is not given the bases.
 Bytes encode(GroupEncoder& encoder, Id id, const std::vector<TestChunk>& chunks);
 Bytes encode(Id id, const std::vector<TestChunk>& chunks);
 std::vector<Bytes> decode(Id id, ByteView payload, const std::vector<TestChunk>& chunks);

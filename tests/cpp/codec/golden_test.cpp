@@ -43,9 +43,9 @@ TEST_P(Golden, TheWorkedExampleIsWrittenAsDocumented) {
       from_lanes(Dtype::kBF16, {0x3F80, 0x3C10, 0x3F81, 0xBC20, 0x3C30, 0xBF82, 0x3C40, 0x3F83}),
       from_lanes(Dtype::kBF16, {0x3F80, 0x3C10, 0x3F81, 0xBC21, 0x3C35, 0xBF82, 0x3C40, 0x3F83})};
   EXPECT_EQ(to_hex(encode(Id::kDense, {chunk})), "4a007f787f78787f787f00002002436a058006");
-  EXPECT_EQ(to_hex(encode(Id::kContext, {chunk})), "11707000051d64010030000027");
-  EXPECT_EQ(to_hex(encode(Id::kValuesZstd, {chunk})), "0900030000000000000000787800436a");
-  EXPECT_EQ(to_hex(encode(Id::kValuesLz4, {chunk})), "0900030000000000000000787800436a");
+  EXPECT_EQ(to_hex(encode(Id::kContext, {chunk})), "05f3707000055dc80b0080010038");
+  EXPECT_EQ(to_hex(encode(Id::kValuesZstd, {chunk})), "057200030000000000000000787800436a");
+  EXPECT_EQ(to_hex(encode(Id::kValuesLz4, {chunk})), "057200030000000000000000787800436a");
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ TEST_P(Group, EveryDtypeRoundTripsWithTheSamePayloadOnEveryTarget) {
   static const std::vector<TestChunk> chunks = [] {
     std::vector<TestChunk> all;
     for (const Dtype dtype : all_dtypes()) {
-      for (const size_t elements : {1, 3, 63, 64, 65, 2047, 2048, 2049, 5000}) {
+      for (const size_t elements : {1, 3, 63, 64, 65, 511, 512, 513, 2047, 2048, 2049, 5000}) {
         all.push_back(
             step(dtype, weights(dtype, elements, all.size()), 40, Move::kAnyDistance, all.size()));
       }
@@ -65,15 +65,180 @@ TEST_P(Group, EverySpecialValueBecomesEveryOther) {
   }
 }
 
-TEST(Codec, TheLongestGapsRoundTrip) {
-  for (const Dtype dtype : {Dtype::kU8, Dtype::kBF16, Dtype::kF32}) {
-    const size_t lanes = kChunkBytes / lane_format(dtype).bytes;
-    std::vector<TestChunk> chunks;
-    for (const size_t lane : {size_t{0}, size_t{65535}, lanes - 2, lanes - 1}) {
-      chunks.push_back({dtype, Bytes(kChunkBytes), Bytes(kChunkBytes)});
-      set_lane(dtype, chunks.back().after, lane, 0x80808080);
+::testing::AssertionResult round_trips_sparse(const std::vector<TestChunk>& chunks) {
+  const Bytes payload = encode(Id::kContext, chunks);
+  const auto decoder = GroupDecoder::make(Id::kContext, payload, shapes_of(chunks));
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    if (chunks[i].before != chunks[i].after && decoder->mode(i) != ChunkMode::kSparse) {
+      return ::testing::AssertionFailure() << "chunk " << i << " is not sparse";
     }
-    for (const Id id : kSparseIds) EXPECT_TRUE(round_trips(id, chunks));
+  }
+  return decodes(Id::kContext, payload, chunks);
+}
+
+// Zeros share a class with the padding, whose places lie between theirs.
+TEST_P(Group, ZerosChangeAmongThePadding) {
+  for (const Dtype dtype : kLaneDtypes) {
+    std::vector<TestChunk> chunks;
+    for (const size_t lanes : {1, 2, 17, 33, 65, 511, 512, 513, 1025, 2047, 2049, 2600}) {
+      const Bytes zeros(lanes * lane_format(dtype).bytes);
+      chunks.push_back(step(dtype, zeros, 30, Move::kNeighbour, lanes));
+      move_lane(chunks.back(), lanes - 1, -1);
+    }
+    EXPECT_TRUE(round_trips(Id::kContext, chunks));
+    EXPECT_TRUE(round_trips_sparse({chunks.begin() + 2, chunks.end()}));
+  }
+}
+
+// The last 18 directions are in the states, and the others fill bytes and words of the stream.
+TEST_P(Group, EachDirectionComesBackAtAnyNumberOfChanges) {
+  for (const Dtype dtype : {Dtype::kU8, Dtype::kBF16}) {
+    const Bytes before = weights(dtype, 1400, 1);
+    for (const size_t count : {1, 8, 9, 10, 17, 18, 19, 26, 27, 34, 35, 73, 74, 75, 83}) {
+      std::vector<TestChunk> chunks;
+      for (size_t odd = 0; odd <= count; ++odd) {
+        for (const int usual : {1, -1}) {
+          TestChunk& chunk = chunks.emplace_back(unchanged(dtype, before));
+          for (size_t i = 0; i < count; ++i) move_lane(chunk, 16 * i, i == odd ? -usual : usual);
+        }
+      }
+      EXPECT_TRUE(round_trips_sparse(chunks)) << count;
+    }
+  }
+}
+
+// Lists of odd and even lengths, with and without distances and an end, hand the two states on.
+TEST_P(Group, ListsOfEveryKindFollowOneAnother) {
+  constexpr size_t kMembers = 4;
+  constexpr unsigned kChoices = 1U << kMembers;
+  std::vector<uint32_t> lanes(200, 0x70);
+  for (size_t i = 0; i < 3 * kMembers; ++i) lanes[i] = (2 + i / kMembers) << 3;
+  const TestChunk base = unchanged(Dtype::kF8E4M3, from_lanes(Dtype::kF8E4M3, lanes));
+  for (const int middle_distance : {1, 3}) {
+    std::vector<TestChunk> chunks(kChoices * kChoices, base);
+    for (size_t choice = 0; choice < chunks.size(); ++choice) {
+      const size_t changed = choice | (choice * 7 / 3 % kChoices) << 2 * kMembers;
+      for (size_t i = 0; i < 3 * kMembers; ++i) {
+        if ((changed >> i & 1) == 0) continue;
+        move_lane(chunks[choice], i, i / kMembers == 1 ? middle_distance : -1);
+      }
+    }
+    EXPECT_TRUE(round_trips_sparse(chunks));
+  }
+}
+
+// The chunk of small steps makes the long ones rare, so that their symbols take the most bits.
+TEST_P(Group, TheLongestGapsAndDistancesRoundTrip) {
+  for (const Dtype dtype : kLaneDtypes) {
+    const LaneFormat format = lane_format(dtype);
+    const size_t lanes = kChunkBytes / format.bytes;
+    const int64_t half = int64_t{1} << (8 * format.bytes - 1);
+    std::vector<TestChunk> chunks = {unchanged(dtype, Bytes(size_t{8000} * format.bytes))};
+    for (size_t lane = 0; lane < 4000; ++lane) move_lane(chunks[0], lane, lane % 3 == 0 ? 1 : -1);
+    for (const auto& [lane, distance] : {std::pair(size_t{0}, half),
+                                         {65535, half - 1},
+                                         {lanes - 2, 1 - half},
+                                         {lanes - 1, half}}) {
+      move_lane(chunks.emplace_back(unchanged(dtype, Bytes(kChunkBytes))), lane, distance);
+    }
+    EXPECT_TRUE(round_trips_sparse(chunks));
+    for (const Id id : {Id::kValuesZstd, Id::kValuesLz4}) EXPECT_TRUE(round_trips(id, chunks));
+  }
+}
+
+// The first bytes stay, or the chunk would count as rewritten.
+TEST_P(Group, NearlyEveryLaneOfTheLargestChunkChanges) {
+  for (const Dtype dtype : {Dtype::kU8, Dtype::kF8E4M3, Dtype::kBF16}) {
+    TestChunk chunk = step(dtype, weights(dtype, kChunkBytes / element_bytes(dtype), 1), 1000,
+                           Move::kNeighbour, 2);
+    std::copy_n(chunk.before.begin(), 130, chunk.after.begin());
+    EXPECT_TRUE(round_trips_sparse({chunk}));
+  }
+}
+
+TEST_P(Group, EveryLaneOrEveryMemberOfOneClassChanges) {
+  for (const Dtype dtype : kLaneDtypes) {
+    const LaneFormat format = lane_format(dtype);
+    const Bytes before = weights(dtype, 3000, 1);
+    TestChunk one_class = unchanged(dtype, before);
+    for (size_t lane = 0; lane < lanes_in(one_class); ++lane) {
+      const uint32_t exponent = exponent_of(format, lane_at(dtype, before, lane));
+      if (exponent == (exponent_count(format) - 1) / 2) move_lane(one_class, lane, 2);
+    }
+    EXPECT_TRUE(round_trips_sparse({one_class}));  // Its tables have one symbol each.
+    EXPECT_TRUE(round_trips_sparse({step(dtype, before, 1000, Move::kNeighbour, 2)}));
+  }
+}
+
+// Moves `count` lanes of noise by the least that counts as replacing them, which a list stores
+// well.
+TestChunk with_replaced_lanes(Dtype dtype, size_t bytes, size_t first, size_t count) {
+  const unsigned lane_bytes = lane_format(dtype).bytes;
+  TestChunk chunk = unchanged(dtype, random_bytes(bytes, 1));
+  for (size_t lane = first; lane < first + count; ++lane) {
+    move_lane(chunk, lane, int64_t{1} << (lane_bytes == 4 ? 16 : 0));
+  }
+  return chunk;
+}
+
+TEST(Codec, ALargeChunkThatIsNearlyAllReplacedGoesDenseAtOnce) {
+  constexpr size_t kBytes = 16 * kKiB;
+  for (const Dtype dtype : {Dtype::kU8, Dtype::kBF16, Dtype::kF32, Dtype::kI64}) {
+    const size_t lanes = kBytes / lane_format(dtype).bytes;
+    const size_t glance = 256 / lane_format(dtype).bytes;
+    const auto mode = [&](size_t bytes, size_t first, size_t count) {
+      const TestChunk chunk = with_replaced_lanes(dtype, bytes, first, count);
+      for (const Id id : kSparseIds) EXPECT_TRUE(round_trips(id, {chunk}));
+      return mode_of(Id::kContext, chunk);
+    };
+    EXPECT_EQ(mode(kBytes, 0, lanes), ChunkMode::kDense);
+    EXPECT_EQ(mode(kBytes, 1, lanes / 16 * 15), ChunkMode::kDense);
+    EXPECT_EQ(mode(kBytes, 1, lanes / 16 * 15 - 1), ChunkMode::kSparse);
+    EXPECT_EQ(mode(kBytes, glance / 2, lanes - glance), ChunkMode::kDense);
+    EXPECT_EQ(mode(kBytes, glance / 2 + 1, lanes - glance), ChunkMode::kSparse);
+    EXPECT_EQ(mode(kBytes - 8, 0, lanes - 8), ChunkMode::kSparse);
+  }
+}
+
+TEST(Codec, ARewrittenChunkCountsElementsThatChangedOnlyInTheirLowBits) {
+  for (const Dtype dtype : {Dtype::kF32, Dtype::kF64}) {
+    TestChunk chunk = with_replaced_lanes(dtype, 16 * kKiB, 0, 4000);
+    move_lane(chunk, 4090, 1);
+    EXPECT_EQ(mode_of(Id::kContext, chunk), ChunkMode::kDense);  // Which checks the count.
+  }
+}
+
+TEST(Codec, TheDirectoryHoldsRunsAndLengthsThatLeap) {
+  const Dtype dtype = Dtype::kI16;
+  const TestChunk still = unchanged(dtype, weights(dtype, 100, 1));
+  TestChunk one_change = still;
+  move_lane(one_change, 7, 1);
+  const TestChunk many =
+      step(dtype, weights(dtype, kChunkBytes / 2, 1), 100, Move::kAnyDistance, 1);
+  const TestChunk dense{dtype, {}, still.after};
+  std::vector<TestChunk> run(kMaxGroupChunks, one_change);
+  for (const Id id : kSparseIds) {
+    EXPECT_TRUE(round_trips(id, {many, one_change, still, many, dense, one_change, dense, still}));
+    EXPECT_TRUE(round_trips(id, {many, one_change, many}));
+    EXPECT_TRUE(round_trips(id, run));
+  }
+  // A stream of three bytes and a length of one bit for each chunk.
+  EXPECT_LT(encode(Id::kContext, run).size(), kMaxGroupChunks * 25 / 8 + 32);
+}
+
+TEST(Codec, SignedNumbersComeBackInEveryOrder) {
+  constexpr int32_t kMost = kMaxPayloadBytes;
+  for (unsigned order = 0; order < 16; ++order) {
+    for (const int32_t value :
+         {0, 1, -1, 2, -2, (1 << order) / 2, -(1 << order) / 2, kMost, -kMost}) {
+      BitWriter out;
+      out.write(0x55, 7);
+      out.write_signed(value, order);
+      BitReader in(out.view());
+      in.skip(7);
+      EXPECT_EQ(in.read_signed(order), value);
+      EXPECT_EQ(in.position(), 7 + BitWriter::signed_bits(value, order));
+    }
   }
 }
 
@@ -264,6 +429,17 @@ TEST(Codec, WrongCallsAreRefused) {
   Bytes out(chunks[0].after.size());
   EXPECT_TRUE(fails([&] { decoder->decode_sparse(0, {}, workspace); }, Code::kInvalidArgument));
   EXPECT_TRUE(fails([&] { decoder->decode_sparse(0, four, workspace); }, Code::kInvalidArgument));
+  Bytes short_by_one(out.size() - 2);
+  EXPECT_TRUE(fails([&] { decoder->apply_sparse(0, {}, workspace); }, Code::kInvalidArgument));
+  EXPECT_TRUE(
+      fails([&] { decoder->apply_sparse(0, short_by_one, workspace); }, Code::kInvalidArgument));
+  Bytes not_sparse = chunks[1].before;
+  EXPECT_TRUE(
+      fails([&] { decoder->apply_sparse(1, not_sparse, workspace); }, Code::kInvalidArgument));
+  const Bytes values = encode(Id::kValuesZstd, chunks);
+  const auto values_decoder = GroupDecoder::make(Id::kValuesZstd, values, shapes_of(chunks));
+  EXPECT_TRUE(
+      fails([&] { values_decoder->apply_sparse(0, {}, workspace); }, Code::kInvalidArgument));
   EXPECT_TRUE(fails([&] { decoder->decode_dense(0, out, workspace); }, Code::kInvalidArgument));
   EXPECT_TRUE(fails([&] { decoder->decode_dense(4, out, workspace); }, Code::kInvalidArgument));
 }

@@ -47,51 +47,111 @@ TEST(Crc64, CombinesAlikeInAnyGroupingAtHugeSizes) {
   }
 }
 
-struct Case {
-  TestChunk chunk;
-  uint32_t window = 0;
-  std::array<Numbers, kClasses> members;
+struct Listed {
   Numbers lanes;
   Numbers values;
   Numbers flips;
-  Numbers gaps;
-  ClassCounts changes{};
-  ClassCounts members_left{};
+
+  void add(uint32_t lane, uint32_t before, uint32_t after) {
+    lanes.push_back(lane);
+    values.push_back(after);
+    flips.push_back(before ^ after);
+  }
 };
+
+struct Case {
+  TestChunk chunk;
+  uint32_t window = 0;
+  std::array<Numbers, kClasses> members;  // As places.
+  std::array<Numbers, kClasses> ranks;    // Of the changes.
+  Listed ascending;
+  Listed by_class;
+  Numbers places;  // These two go with `by_class`.
+  Numbers gaps;
+};
+
+// The lane at each place, with those of the padding.
+Numbers lanes_by_place(LaneFormat format, size_t count) {
+  Numbers lanes;
+  if (format.exponent_bits == 0) {
+    lanes.resize(count);
+    std::iota(lanes.begin(), lanes.end(), 0);
+    return lanes;
+  }
+  const uint32_t columns = 64 / format.bytes;
+  for (uint32_t tile = 0; tile < count; tile += 512) {
+    for (uint32_t column = 0; column < columns; ++column) {
+      for (uint32_t lane = column; lane < 512; lane += columns) lanes.push_back(tile + lane);
+    }
+  }
+  return lanes;
+}
 
 Case work_out(TestChunk chunk, uint32_t window) {
   const LaneFormat format = lane_format(chunk.dtype);
+  const size_t count = lanes_in(chunk);
+  const auto values = [&](uint32_t lane) {
+    if (lane >= count) return std::pair(0U, 0U);
+    return std::pair(lane_at(chunk.dtype, chunk.before, lane),
+                     lane_at(chunk.dtype, chunk.after, lane));
+  };
   Case plain{.window = window};
-  for (uint32_t lane = 0; lane < chunk.before.size() / format.bytes; ++lane) {
-    const uint32_t before = lane_at(chunk.dtype, chunk.before, lane);
-    const uint32_t after = lane_at(chunk.dtype, chunk.after, lane);
+  for (uint32_t lane = 0; lane < count; ++lane) {
+    const auto [before, after] = values(lane);
+    if (before != after) plain.ascending.add(lane, before, after);
+  }
+  const Numbers lanes = lanes_by_place(format, count);
+  for (uint32_t place = 0; place < lanes.size(); ++place) {
+    const auto [before, after] = values(lanes[place]);
     const uint32_t exponent = (before >> format.exponent_shift) % (1U << format.exponent_bits);
     const uint32_t c = std::clamp(exponent, window, window + 15) - window;
-    plain.members[c].push_back(lane);
-    if (before == after) {
-      ++plain.members_left[c];
-      continue;
+    if (before != after) plain.ranks[c].push_back(plain.members[c].size());
+    plain.members[c].push_back(place);
+  }
+  for (uint32_t c = 0; c < kClasses; ++c) {
+    uint32_t next = 0;
+    for (const uint32_t rank : plain.ranks[c]) {
+      plain.places.push_back(plain.members[c][rank]);
+      plain.gaps.push_back(rank - std::exchange(next, rank + 1));
+      const auto [before, after] = values(lanes[plain.places.back()]);
+      plain.by_class.add(lanes[plain.places.back()], before, after);
     }
-    plain.lanes.push_back(lane);
-    plain.values.push_back(after);
-    plain.flips.push_back(before ^ after);
-    plain.gaps.push_back(std::exchange(plain.members_left[c], 0) | c << ChangeList::kClassShift);
-    ++plain.changes[c];
   }
   plain.chunk = std::move(chunk);
   return plain;
 }
 
-// Sizes on both sides of each vector, word, block, search step and chunk.
+// Sizes on both sides of each vector, word, tile, block, search step and chunk.
 std::vector<Case> make_cases() {
   std::vector<Case> cases;
   for (const Dtype dtype : kLaneDtypes) {
     const LaneFormat format = lane_format(dtype);
     const size_t most = kChunkBytes / format.bytes;
-    for (const size_t lanes : std::vector<size_t>{1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 2047, 2048,
-                                                  2049, 6000, 16 * kBlockLanes + 1, most}) {
+    const uint32_t last_window = exponent_count(format) - class_count(format);
+    for (const size_t lanes : std::vector<size_t>{1,
+                                                  15,
+                                                  16,
+                                                  17,
+                                                  31,
+                                                  32,
+                                                  33,
+                                                  63,
+                                                  64,
+                                                  65,
+                                                  511,
+                                                  512,
+                                                  513,
+                                                  1536,
+                                                  1537,
+                                                  2047,
+                                                  2048,
+                                                  2049,
+                                                  6000,
+                                                  4 * kBlockLanes,
+                                                  5 * kBlockLanes + 1,
+                                                  most - 1,
+                                                  most}) {
       const uint64_t seed = cases.size();
-      const uint32_t windows = exponent_count(format) - class_count(format);
       const unsigned per_mille = lanes < 100 ? 400 : 12;
       cases.push_back(
           work_out(step(dtype, weights(dtype, lanes, seed), per_mille, Move::kAnyDistance, seed),
@@ -99,9 +159,9 @@ std::vector<Case> make_cases() {
       if (lanes > 6000) continue;
       cases.push_back(work_out(
           step(dtype, random_bytes(lanes * format.bytes, seed), 1000, Move::kAnyDistance, seed),
-          lanes % 2 == 0 ? windows : 0));
+          lanes % 2 == 0 ? last_window : 0));
     }
-    TestChunk last_only{dtype, Bytes(kChunkBytes), Bytes(kChunkBytes)};
+    TestChunk last_only = unchanged(dtype, Bytes(kChunkBytes));
     last_only.after.back() = 0x80;
     cases.push_back(work_out(std::move(last_only), 0));
   }
@@ -109,6 +169,14 @@ std::vector<Case> make_cases() {
 }
 
 Numbers first(const LaneArray& array, size_t count) { return {array.data(), array.data() + count}; }
+
+// Kernels go a little past their counts, and what they find there must not matter.
+template <typename Buffer>
+std::unique_ptr<Buffer> make_dirty() {
+  auto buffer = std::make_unique_for_overwrite<Buffer>();
+  std::memset(buffer.get(), 0x7F, sizeof(Buffer));
+  return buffer;
+}
 
 class Kernel : public OnEachTarget {
  protected:
@@ -122,46 +190,92 @@ class Kernel : public OnEachTarget {
     }
   }
 
-  void expect_changes(const Case& plain) const {
+  template <typename Check>
+  static void for_each_float_case(Check check) {
+    for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
+      if (format.exponent_bits != 0) check(plain, chunk, format);
+    });
+  }
+
+  void expect_changes(const Listed& plain) const {
     EXPECT_EQ(first(list_->lanes, list_->count), plain.lanes);
     EXPECT_EQ(first(list_->values, list_->count), plain.values);
     EXPECT_EQ(first(list_->flips, list_->count), plain.flips);
   }
 
-  std::unique_ptr<ChangeList> list_ = std::make_unique<ChangeList>();
+  void expect_scan_by_class(const Case& plain, ClassLists& lists) const {
+    const TestChunk& chunk = plain.chunk;
+    EXPECT_EQ(kernels().scan_by_class(lane_format(chunk.dtype), plain.window, chunk.before,
+                                      chunk.after, lists),
+              crc64(chunk.after));
+    for (uint32_t c = 0; c < kClasses; ++c) {
+      Numbers ranks;
+      for (const ClassLists::Change& change : lists.of(c)) ranks.push_back(change.rank);
+      EXPECT_EQ(ranks, plain.ranks[c]);
+      EXPECT_EQ(lists.members[c], plain.members[c].size());
+    }
+    kernels().flatten(lists, *list_, *ranks_);
+    expect_changes(plain.by_class);
+    Numbers gaps;
+    for (size_t i = 0; i < list_->count; ++i) gaps.push_back((*ranks_)[i + 1] - (*ranks_)[i] - 1);
+    EXPECT_EQ(gaps, plain.gaps);
+  }
+
+  std::unique_ptr<ChangeList> list_ = make_dirty<ChangeList>();
+  std::unique_ptr<LaneArray> ranks_ = make_dirty<LaneArray>();
 };
 PULSE_RUN_ON_EACH_TARGET(Kernel);
 
 TEST_P(Kernel, ScanListsTheChanges) {
   for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
     EXPECT_EQ(kernels().scan(format, chunk.before, chunk.after, *list_), crc64(chunk.after));
-    expect_changes(plain);
+    expect_changes(plain.ascending);
   });
 }
 
-TEST_P(Kernel, ScanByClassAlsoCountsTheGaps) {
-  for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
-    EXPECT_EQ(kernels().scan_by_class(format, plain.window, chunk.before, chunk.after, *list_),
-              crc64(chunk.after));
-    expect_changes(plain);
-    EXPECT_EQ(first(list_->gaps, list_->count), plain.gaps);
-    EXPECT_EQ(list_->changes, plain.changes);
-    EXPECT_EQ(list_->members_left, plain.members_left);
+TEST_P(Kernel, ScanByClassRanksTheChanges) {
+  ClassLists lists;
+  for_each_float_case([&](const Case& plain, const TestChunk& /*chunk*/, LaneFormat /*format*/) {
+    expect_scan_by_class(plain, lists);
   });
+}
+
+TEST_P(Kernel, ListsGrowToHoldEveryLane) {
+  static const std::array cases = [] {
+    const auto all_changed = [](Dtype dtype, const Bytes& before) {
+      return work_out(step(dtype, before, 1000, Move::kNeighbour, 1), 0);
+    };
+    return std::array{all_changed(Dtype::kF8E4M3, Bytes(kChunkBytes, 0x78)),
+                      all_changed(Dtype::kF8E5M2, weights(Dtype::kF8E5M2, kChunkBytes, 1))};
+  }();
+  for (const Case& plain : cases) {
+    ClassLists lists;
+    expect_scan_by_class(plain, lists);
+  }
 }
 
 TEST_P(Kernel, IndexFindsEveryMemberByItsRank) {
-  const auto index = std::make_unique<ClassIndex>();
-  for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
-    EXPECT_EQ(kernels().index_classes(format, plain.window, chunk.before, *index),
-              crc64(chunk.before));
+  const auto index = make_dirty<ClassIndex>();
+  // All the members, and then so few that the search passes many blocks.
+  const auto expect_members = [&](const Case& plain, uint32_t stride) {
     for (uint32_t c = 0; c < kClasses; ++c) {
       ASSERT_EQ(index->members[c], plain.members[c].size());
-      Numbers ranks(index->members[c]);
-      std::iota(ranks.begin(), ranks.end(), 0);
-      kernels().locate(*index, c, ranks);
-      EXPECT_EQ(ranks, plain.members[c]);
+      Numbers places;
+      for (uint32_t rank = index->members[c] % stride / 2; rank < index->members[c];
+           rank += stride) {
+        (*ranks_)[places.size()] = rank;
+        places.push_back(plain.members[c][rank]);
+      }
+      kernels().locate(*index, c, {ranks_->data(), places.size()});
+      EXPECT_EQ(first(*ranks_, places.size()), places);
     }
+  };
+  for_each_float_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
+    kernels().index_classes(format, plain.window, chunk.before, Pass::kAgain, *index);
+    expect_members(plain, 9001);
+    EXPECT_EQ(kernels().index_classes(format, plain.window, chunk.before, Pass::kFirst, *index),
+              crc64(chunk.before));
+    expect_members(plain, 1);
   });
 }
 
@@ -174,80 +288,181 @@ int64_t plain_step(LaneFormat format, int64_t before, int64_t after) {
   return (ordinal(after) - ordinal(before) + 3 * half) % (2 * half) - half;
 }
 
+// A symbol as the format defines it.
+uint32_t plain_raw_bits(uint32_t symbol) { return symbol < 4 ? 0 : symbol / 2 - 1; }
+uint32_t plain_least(uint32_t symbol) {
+  return symbol < 4 ? symbol : (2 + symbol % 2) << plain_raw_bits(symbol);
+}
+
+::testing::AssertionResult spells(int64_t number, uint32_t symbol, uint32_t raw) {
+  if (raw >> plain_raw_bits(symbol) == 0 && plain_least(symbol) + raw == number) {
+    return ::testing::AssertionSuccess();
+  }
+  return ::testing::AssertionFailure() << number << " is not symbol " << symbol << " with " << raw;
+}
+
 TEST_P(Kernel, RecordsSpellEachGapAndStep) {
-  for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
-    kernels().scan_by_class(format, plain.window, chunk.before, chunk.after, *list_);
-    std::vector<Record> records(list_->count);
-    ClassStatistics statistics{};
-    kernels().record_changes(format, *list_, records.data(), statistics);
-    auto record = records.begin();
-    for (uint32_t c = 0; c < kClasses; ++c) {
-      Statistics counted{};
-      for (size_t i = 0; i < plain.gaps.size(); ++i) {
-        if (plain.gaps[i] >> ChangeList::kClassShift != c) continue;
-        const uint32_t gap = plain.gaps[i] % kChunkBytes;
-        ASSERT_EQ(record->gap_symbol, gap_symbol(gap));
-        ASSERT_EQ(kGapBases[record->gap_symbol] + record->gap_raw, gap);
-        const int64_t step = plain_step(format, plain.values[i] ^ plain.flips[i], plain.values[i]);
-        const int64_t top = int64_t{1} << record->distance_symbol;
-        ASSERT_EQ(std::abs(step) / top, 1);
-        ASSERT_EQ(record->distance_raw, 2 * (std::abs(step) - top) + (step < 0 ? 1 : 0));
-        ++counted.gaps[record->gap_symbol];
-        ++counted.distances[record->distance_symbol];
-        ++record;
-      }
-      EXPECT_EQ(statistics[c].gaps, counted.gaps);
-      EXPECT_EQ(statistics[c].distances, counted.distances);
+  for_each_case([&](const Case& plain, const TestChunk& /*chunk*/, LaneFormat format) {
+    const Listed& listed = plain.by_class;
+    list_->count = listed.lanes.size();
+    std::copy(listed.values.begin(), listed.values.end(), list_->values.begin());
+    std::copy(listed.flips.begin(), listed.flips.end(), list_->flips.begin());
+    for (size_t i = 0; i < list_->count; ++i) (*ranks_)[i + 1] = (*ranks_)[i] + plain.gaps[i] + 1;
+    std::vector<Record> records(list_->count + kWordLanes);
+    kernels().record_changes(format, *list_, *ranks_, records.data());
+    for (size_t i = 0; i < list_->count; ++i) {
+      const Record& record = records[i];
+      const int64_t step = plain_step(format, listed.values[i] ^ listed.flips[i], listed.values[i]);
+      ASSERT_TRUE(spells(plain.gaps[i], record.gap_symbol, record.gap_raw));
+      ASSERT_TRUE(
+          spells(std::abs(step) - 1, record.distance_symbol, record.distance_raw_and_down / 2));
+      ASSERT_EQ(record.down(), step < 0 ? 1 : 0);
     }
   });
 }
 
-// No real list has so many long gaps, so only here do changes overflow one word of bits.
-TEST_P(Kernel, ListsOfTheLongestChangesComeBack) {
-  tans::Weights lopsided{};
-  lopsided.fill(1);
-  lopsided[0] = 63;
-  tans::Weights distances = lopsided;
-  std::fill(distances.begin() + 32, distances.end(), 0);
+// Symbols come from conversions to float, which round numbers of over 24 bits.
+TEST_P(Kernel, RecordsSpellTheFirstAndLastNumberOfEverySymbol) {
+  Numbers numbers;
+  for (uint32_t symbol = 0; symbol < 62; ++symbol) {
+    numbers.insert(numbers.end(), {plain_least(symbol), plain_least(symbol + 1) - 1});
+  }
+  list_->count = numbers.size();
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    list_->values[i] = list_->flips[i] = ~numbers[i];  // Down from 0.
+    (*ranks_)[i + 1] = (*ranks_)[i] + numbers[i] % kChunkBytes + 1;
+  }
+  std::vector<Record> records(numbers.size() + kWordLanes);
+  kernels().record_changes(lane_format(Dtype::kI32), *list_, *ranks_, records.data());
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const Record& record = records[i];
+    EXPECT_TRUE(spells(numbers[i] % kChunkBytes, record.gap_symbol, record.gap_raw));
+    EXPECT_TRUE(spells(numbers[i], record.distance_symbol, record.distance_raw_and_down / 2));
+    EXPECT_EQ(tans::symbol_of(numbers[i]), i / 2);
+  }
+}
+
+TEST_P(Kernel, StepsGiveTheNewValues) {
+  for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
+    const Listed& listed = plain.by_class;
+    list_->count = listed.lanes.size();
+    BitWriter downs;
+    for (size_t i = 0; i < list_->count; ++i) {
+      const int64_t step = plain_step(format, listed.values[i] ^ listed.flips[i], listed.values[i]);
+      list_->lanes[i] = plain.places[i];
+      list_->values[i] = static_cast<uint32_t>(std::abs(step) - 1);
+      downs.write(step < 0 ? 1 : 0, 1);
+    }
+    ASSERT_TRUE(kernels().take_steps(format, chunk.before, BitReader(downs.view()), *list_));
+    expect_changes(listed);
+  });
+}
+
+TEST_P(Kernel, AStepIsRefusedInThePaddingAndNowhereElse) {
+  for (const Dtype dtype : {Dtype::kF8E4M3, Dtype::kBF16, Dtype::kF32}) {
+    const LaneFormat format = lane_format(dtype);
+    const Bytes before(size_t{700} * format.bytes);
+    const Numbers lanes = lanes_by_place(format, 700);
+    for (uint32_t place = 0; place < lanes.size(); ++place) {
+      list_->count = 1 + place % 35;
+      std::fill_n(list_->lanes.begin(), list_->count, 0);
+      list_->lanes[place % list_->count] = place;
+      EXPECT_EQ(kernels().take_steps(format, before, BitReader({}), *list_), lanes[place] < 700);
+    }
+  }
+}
+
+TEST_P(Kernel, DirectionsAreWrittenInOrder) {
   std::mt19937 random(1);
   std::vector<Record> records;
-  Numbers ranks;
-  Numbers steps;
-  for (uint32_t i = 0, rank = 0; i < 36 * 32; ++i, ++rank) {
-    const auto gap = static_cast<uint8_t>(i % 36);
-    const auto distance = static_cast<uint8_t>(i / 36);
-    records.push_back({static_cast<uint32_t>(low_bits(random(), distance + 1)),
-                       static_cast<uint16_t>(low_bits(random(), gap_raw_bits(gap))), gap,
-                       distance});
-    rank += kGapBases[gap] + records.back().gap_raw;
-    ranks.push_back(rank);
-    const uint32_t size = (1U << distance) + records.back().distance_raw / 2;
-    steps.push_back(records.back().distance_raw % 2 == 0 ? size : 0 - size);
+  for (; records.size() < 200; records.push_back({static_cast<uint32_t>(random()), 0xFFFF, 1, 1})) {
+    Bytes space(64);
+    BackwardBitWriter out(space.data() + space.size());
+    kernels().write_directions(records, out);
+    const ByteView stream(out.finish(), space.data() + space.size());
+    BitReader in(stream);
+    in.skip(std::countr_zero(stream[0]) + 1);
+    for (const Record& record : records) ASSERT_EQ(in.read(1), record.down());
+    ASSERT_EQ(in.position(), 8 * stream.size());
+  }
+}
+
+// All symbols but the first take the most bits that a symbol can.
+tans::Weights lopsided(size_t symbols) {
+  tans::Weights weights{};
+  std::fill_n(weights.begin(), symbols, 1);
+  weights[0] = 63;
+  return weights;
+}
+
+// Writes a list that ends at its last member, and reads it after one change of an earlier class.
+void expect_list_comes_back(std::span<const Record> records, const tans::Weights& gaps,
+                            const std::optional<tans::Weights>& distances, ChangeList& list) {
+  ListEncoder encoder{tans::Encoder(gaps)};
+  ListDecoder decoder{tans::make_decoder(gaps)};
+  if (distances) {
+    encoder.distances.emplace(*distances);
+    decoder.distances = tans::make_decoder(*distances);
   }
   Bytes space(9 * records.size() + 16);
-  StreamWriter out{BackwardBitWriter(space.data() + space.size())};
-  kernels().write_list({{lopsided, gap_raw_bits}, {distances, distance_raw_bits}}, records, out);
-
+  StreamWriter out{BackwardBitWriter(space.data() + space.size()),
+                   {tans::kStates + 77, tans::kStates + 300}};
+  kernels().write_list(encoder, records, out);
   const ByteView stream(out.bits.finish(), space.data() + space.size());
+
+  Numbers ranks = {list.lanes[0]};
+  Numbers numbers = {list.values[0]};
+  uint32_t members = 0;
+  for (const Record& record : records) {
+    members += plain_least(record.gap_symbol) + record.gap_raw + 1;
+    ranks.push_back(members - 1);
+    numbers.push_back(
+        distances ? plain_least(record.distance_symbol) + record.distance_raw_and_down / 2 : 0);
+  }
   StreamReader in{BitReader(stream),
-                  {out.states.gaps - tans::kStates, out.states.distances - tans::kStates}};
+                  {out.states.next - tans::kStates, out.states.other - tans::kStates}};
   in.bits.skip(std::countr_zero(stream[0]) + 1);
-  Numbers ranks_read(records.size());
-  Numbers steps_read(records.size());
-  ASSERT_EQ(kernels().read_list({tans::make_decoder(lopsided, gap_raw_bits),
-                                 tans::make_decoder(distances, distance_raw_bits)},
-                                ranks.back() + 1, in, ranks_read.data(), steps_read.data()),
-            records.size());
-  EXPECT_EQ(ranks_read, ranks);
-  EXPECT_EQ(steps_read, steps);
+  list.count = 1;
+  ASSERT_TRUE(kernels().read_list(decoder, members, in, list));
+  EXPECT_EQ(first(list.lanes, list.count), ranks);
+  EXPECT_EQ(first(list.values, list.count), numbers);
   EXPECT_EQ(in.bits.position(), 8 * stream.size());
+  EXPECT_EQ(std::pair(in.states.next, in.states.other), std::pair(size_t{77}, size_t{300}));
+}
+
+// No real list has so many long gaps, so only here do changes of every size up to 63 bits meet
+// every offset in a byte.
+TEST_P(Kernel, ListsOfEveryGapAndDistanceComeBack) {
+  std::mt19937 random(1);
+  std::vector<Record> records;
+  for (uint32_t i = 0; i < 8 * 36 * 62; ++i) {
+    const auto gap = static_cast<uint8_t>(i % 36);
+    const auto distance = static_cast<uint8_t>(i / 36 % 62);
+    records.push_back({static_cast<uint32_t>(low_bits(random(), plain_raw_bits(distance) + 1)),
+                       static_cast<uint16_t>(low_bits(random(), plain_raw_bits(gap))), gap,
+                       distance});
+  }
+  for (const size_t count : {size_t{0}, size_t{1}, size_t{2}, records.size() - 1, records.size()}) {
+    expect_list_comes_back(std::span(records).last(count), lopsided(37), lopsided(62), *list_);
+    expect_list_comes_back(std::span(records).last(count), lopsided(37), std::nullopt, *list_);
+  }
+}
+
+TEST_P(Kernel, ListsUnderTablesOfOneSymbolComeBack) {
+  for (const uint8_t symbol : {0, 3, 4, 35}) {
+    tans::Weights only{};
+    only[symbol] = 1;
+    const std::vector<Record> records(5, {0, 0, symbol, symbol});
+    expect_list_comes_back(records, only, only, *list_);
+    expect_list_comes_back(records, only, std::nullopt, *list_);
+  }
 }
 
 TEST_P(Kernel, FlipsGiveTheDifferenceOfTheCrcs) {
   for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
-    EXPECT_EQ(
-        kernels().crc_of_flips(format.bytes, chunk.after.size(), plain.lanes, plain.flips.data()),
-        crc64(chunk.before) ^ crc64(chunk.after));
+    EXPECT_EQ(kernels().crc_of_flips(format.bytes, chunk.after.size(), plain.by_class.lanes,
+                                     plain.by_class.flips.data()),
+              crc64(chunk.before) ^ crc64(chunk.after));
   });
 }
 

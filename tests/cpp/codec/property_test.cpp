@@ -12,7 +12,7 @@ T below(T limit) {
 
 TestChunk any_chunk() {
   const auto dtype = static_cast<Dtype>(below(kDtypeCount));
-  const size_t elements = 1 + below(size_t{1} << below(14));
+  const size_t elements = 1 + below(size_t{1} << below(16));
   const auto seed = below<uint64_t>(1 << 20);
   Bytes before = weights(dtype, elements, seed);
   switch (below(4)) {
@@ -27,6 +27,9 @@ TestChunk any_chunk() {
   }
   const unsigned per_mille = *rc::gen::element(0, 2, 20, 100, 500, 1000);
   TestChunk chunk = step(dtype, std::move(before), per_mille, static_cast<Move>(below(3)), seed);
+  for (unsigned i = below(3U); i > 0; --i) {  // So that only some classes have distances.
+    move_lane(chunk, below(lanes_in(chunk)), 2 + below(100));
+  }
   if (below(10) == 0) chunk.before.clear();
   return chunk;
 }
