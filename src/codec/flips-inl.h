@@ -40,6 +40,12 @@ HWY_INLINE void add_carryless_product(uint64_t a, uint64_t b, Product& sum) {
   }
 #else
   const hn::FixedTag<uint64_t, 2> d;
+#if !HWY_ARCH_X86 || HWY_TARGET > HWY_SSE4 || defined(HWY_DISABLE_PCLMUL_AES)
+  // Highway's emulation sums the terms of each bit in four bits, which 16 terms overflow. Without
+  // its lowest four bits, `a` gives at most 15.
+  add_product(hn::CLMulLower(hn::Set(d, a % 16), hn::Set(d, b)), sum);
+  a -= a % 16;
+#endif
   add_product(hn::CLMulLower(hn::Set(d, a), hn::Set(d, b)), sum);
 #endif
 }

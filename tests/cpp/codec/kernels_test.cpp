@@ -466,6 +466,20 @@ TEST_P(Kernel, FlipsGiveTheDifferenceOfTheCrcs) {
   });
 }
 
+// Each of these leads to a carryless product with 16 terms in one bit, as about one chunk in 16,000
+// does. Highway's emulation carries those into another bit.
+TEST_P(Kernel, FlipsThatWouldOverflowAnEmulatedProductGiveTheirCrcs) {
+  for (const auto& [dtype, lane, flip] :
+       {std::tuple(Dtype::kU8, 4218U, 49U), std::tuple(Dtype::kBF16, 157U, 559U)}) {
+    const unsigned lane_bytes = lane_format(dtype).bytes;
+    const Bytes zeros(size_t{5000} * lane_bytes);
+    Bytes flipped = zeros;
+    set_lane(dtype, flipped, lane, flip);
+    EXPECT_EQ(kernels().crc_of_flips(lane_bytes, zeros.size(), {&lane, 1}, &flip),
+              crc64(zeros) ^ crc64(flipped));
+  }
+}
+
 TEST_P(Kernel, PlanesSplitAndJoin) {
   for_each_case([&](const Case& /*plain*/, const TestChunk& chunk, LaneFormat format) {
     const size_t lanes = chunk.after.size() / format.bytes;
