@@ -40,7 +40,7 @@ HWY_INLINE auto load_vector(const uint8_t* from) {
 // use, and puts off a long sum until all its terms have spilled.
 template <typename Vector>
 HWY_INLINE Vector pinned(Vector vector) {
-#if HWY_ARCH_X86
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
   asm volatile("" : "+v"(vector.raw));
 #endif
   return vector;
