@@ -171,7 +171,8 @@ HWY_INLINE void merge_step(uint64_t marks, const uint8_t* low, const uint8_t* hi
 HWY_INLINE Vector look_up_row(const uint8_t* row, Vector numbers) {
   const Tag d;
   const Vector columns = hn::SaturatedAdd(numbers, hn::Set(d, 0x70));
-  const Vector indices = HWY_ARCH_X86 ? columns : hn::And(columns, hn::Set(d, 0x8F));
+  constexpr bool kIgnoresHighBits = HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3;
+  const Vector indices = kIgnoresHighBits ? columns : hn::And(columns, hn::Set(d, 0x8F));
   return hn::TableLookupBytesOr0(hn::LoadDup128(d, row), indices);
 }
 
