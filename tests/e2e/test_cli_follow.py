@@ -214,7 +214,7 @@ def test_a_follower_restarted_behind_a_damaged_object_delivers_what_it_has(
     first.wait_for_version(0)
     first.stop()
     publish(run[1:2])
-    flip_bit(next(tmp_path.glob("s/data/*00001-*/part-*")))
+    flip_bit(next(tmp_path.glob("s/data/000000000001-*/part-*")))
 
     second = follow("--exec", LOG_VERSION)
     second.wait_for_version(0)
@@ -229,7 +229,8 @@ def test_a_follower_stays_ready_through_a_damaged_object(run, publish, follow, s
     follower.wait_for_version(0)
     os.kill(follower.popen.pid, signal.SIGSTOP)
     publish(run[1:2])
-    victim = max(tmp_path.glob("s/data/*1-*/*"), key=lambda path: path.stat().st_size)
+    objects = tmp_path.glob("s/data/000000000001-*/*")
+    victim = max(objects, key=lambda path: path.stat().st_size)
     flip_bit(victim)
     os.kill(follower.popen.pid, signal.SIGCONT)
 
