@@ -38,6 +38,11 @@ set_source_files_properties(src/base/version.cpp PROPERTIES
   COMPILE_DEFINITIONS PULSE_VERSION="${PROJECT_VERSION}")
 # Replicas must get the same bits on processors with and without fused multiply-add.
 set_source_files_properties(src/loco/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+if(PULSE_SANITIZE OR PULSE_TSAN)
+  # Without this macro Highway forces no inlining, which takes many minutes in instrumented code.
+  set_property(SOURCE src/codec/kernels.cpp src/loco/kernels.cpp APPEND PROPERTY
+               COMPILE_OPTIONS -U__OPTIMIZE__ -fno-unroll-loops)
+endif()
 file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(pulse PRIVATE ${pulse_sources})
 pulse_unite_folders(pulse)
