@@ -112,8 +112,8 @@ HWY_INLINE uint64_t count_group(Classes& block, size_t first_word, size_t group,
     const std::array high = {hn::Load(d, masks), hn::Load(d, masks + n), hn::Load(d, masks + 2 * n),
                              hn::Load(d, masks + 3 * n)};
     // A lane stands for four words. In `inner` its fields go by word, and in `totals` by class.
-    std::array<Words, 4> inner;
-    std::array<Words, 4> sums;
+    std::array<Words, 4> inner{};
+    std::array<Words, 4> sums{};
 #pragma GCC unroll 4
     for (size_t k = 0; k < 4; ++k) {
       ahead.template step<hn::MaxLanes(d) * 8>();

@@ -96,8 +96,8 @@ HWY_INLINE uint64_t marks_of(hn::Mask<Tag> mask) {
 HWY_INLINE size_t count_vectors(uint8_t first, ByteView bytes, ByteCounts& counts) {
   const Tag d;
   const size_t end = std::min<size_t>(bytes.size() / hn::Lanes(d), UINT8_MAX) * hn::Lanes(d);
-  std::array<Vector, kBandBytes> tallies;
-  tallies.fill(hn::Zero(d));
+  std::array<Vector, kBandBytes> tallies{};
+  for (Vector& tally : tallies) tally = hn::Zero(d);
   for (size_t i = 0; i < end; i += hn::Lanes(d)) {
     const Vector numbers = hn::Sub(hn::LoadU(d, &bytes[i]), hn::Set(d, first));
     HWY_UNROLL(12)

@@ -121,7 +121,7 @@ class Classifier {
       Column column{before + offset, after + offset, hn::Zero(d), hn::Zero(d)};
       if constexpr (Crc::kFolds) column.crc = crc.open(offset);
       // Nibbles hold the classes of eight rows, and then in turn each bit of those classes.
-      std::array<ByteVector, 4> planes;
+      std::array<ByteVector, 4> planes{};
 #pragma GCC unroll 4
       for (size_t k = 0; k < 4; ++k) {
         ahead.template step<hn::MaxLanes(d)>();
