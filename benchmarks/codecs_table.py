@@ -22,7 +22,6 @@ _COMPARISONS = (
     ("anchor", "zipnn", "PULSE anchor / ZipNN"),
     ("command", "paper", "command / the paper's"),
 )
-_SETTINGS = (ONE, AVX2, ALL)
 _CELL = 13
 
 
@@ -31,12 +30,12 @@ def heading(results: Results) -> Iterator[str]:
     yield "Best times, in memory, with every round trip checked. A blank was not measured."
     yield "PULSE's times include its checksums, and the paper's its SHA-256; the others have none."
     yield ""
-    simd = "AVX-512" if results.simd.startswith("AVX3") else results.simd
-    titles = [f"one thread, {simd}", "one thread, AVX2", f"{results.threads} threads"]
-    units = ["ms, and x memcmp", "ms, and x memcmp", "ms, and speed-up"]
+    sets = ["AVX-512", "AVX2"] if results.simd.startswith("AVX3") else [results.simd]
+    titles = [*(f"one thread, {simd}" for simd in sets), f"{results.threads} threads"]
+    units = ["ms, and x memcmp"] * len(sets) + ["ms, and speed-up"]
     for row in (titles, units):
         yield _line("", ("", "", ""), [f"{text:>{2 * _CELL}}" for text in row])
-    yield _line("", ("MB", "smaller", "x floor"), ["diff", "apply"] * 3)
+    yield _line("", ("MB", "smaller", "x floor"), ["diff", "apply"] * len(titles))
 
 
 def section_lines(section: Section) -> Iterator[str]:
@@ -52,7 +51,7 @@ def section_lines(section: Section) -> Iterator[str]:
         yield "  ZipNN is not installed"
     for one, other, label in _COMPARISONS:
         if one in section.methods and other in section.methods:
-            yield _comparison(label, section.methods[one], section.methods[other])
+            yield _comparison(section, label, section.methods[one], section.methods[other])
 
 
 def title(section: Section) -> str:
@@ -82,13 +81,18 @@ def _multiple(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x"
 
 
+def _settings(section: Section) -> tuple[str, ...]:
+    """AVX2 has columns of its own only beside AVX-512."""
+    return (ONE, AVX2, ALL) if AVX2 in section.memcmp_seconds else (ONE, ALL)
+
+
 def _both_ways(measure: Measure | None) -> tuple[float | None, float | None]:
     return (measure.diff_seconds, measure.apply_seconds) if measure else (None, None)
 
 
 def _times(section: Section, measures: dict[str, Measure]) -> list[str]:
     cells = []
-    for setting in _SETTINGS:
+    for setting in _settings(section):
         pairs = zip(_both_ways(measures.get(setting)), _both_ways(measures[ONE]), strict=True)
         for taken, alone in pairs:
             if taken is None or alone is None:
@@ -99,10 +103,12 @@ def _times(section: Section, measures: dict[str, Measure]) -> list[str]:
     return cells
 
 
-def _comparison(label: str, ones: dict[str, Measure], others: dict[str, Measure]) -> str:
+def _comparison(
+    section: Section, label: str, ones: dict[str, Measure], others: dict[str, Measure]
+) -> str:
     cells = [
         f"{one / other:.2f} " if one and other else ""
-        for setting in _SETTINGS
+        for setting in _settings(section)
         for one, other in zip(
             _both_ways(ones.get(setting)), _both_ways(others.get(setting)), strict=True
         )

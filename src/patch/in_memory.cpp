@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "base/fail.h"
+#include "base/parallel.h"
 #include "patch/base_check.h"
 #include "patch/memory_weights.h"
 #include "patch/patch_file.h"
@@ -31,11 +32,31 @@ std::vector<TensorView> read_only(std::span<const MutableTensorView> tensors) {
   return views;
 }
 
+constexpr uintptr_t kHugePageBytes = 2 * kMiB;
+
+// Only a hint, for the whole units within what `bytes` has reserved. A kernel may refuse it.
+void advise_reserved(Bytes& bytes, uintptr_t unit, int advice) {
+  const uintptr_t skip = -reinterpret_cast<uintptr_t>(bytes.data()) % unit;
+  if (bytes.capacity() < skip + unit) return;
+  ::madvise(bytes.data() + skip, (bytes.capacity() - skip) / unit * unit, advice);
+}
+
+// One call maps the pages for less than a fault on each would cost.
+Bytes mapped_zeros(uint64_t count) {
+  Bytes bytes;
+  bytes.reserve(count);
+  advise_reserved(bytes, kHugePageBytes, MADV_HUGEPAGE);
+#ifdef MADV_POPULATE_WRITE
+  advise_reserved(bytes, 64 * kKiB, MADV_POPULATE_WRITE);
+#endif
+  bytes.resize(count);
+  return bytes;
+}
+
 // Fresh memory costs more than coding does, so a patch takes few steps to the size of the weights,
 // in huge pages. What it never fills is never touched.
 void reserve_patch(Bytes& patch, uint64_t needed, uint64_t dense_bytes, Codec codec) {
   constexpr uint64_t kStepFactor = 16;
-  constexpr uintptr_t kHugePageBytes = 2 * kMiB;
   uint64_t room = std::max(dense_bytes + dense_bytes / 64, needed + needed / 4);
   while (codec != Codec::kDense && room / kStepFactor >= needed) room /= kStepFactor;
   Bytes larger;
@@ -44,11 +65,7 @@ void reserve_patch(Bytes& patch, uint64_t needed, uint64_t dense_bytes, Codec co
   } catch (const std::bad_alloc&) {
     larger.reserve(2 * needed);
   }
-  const uintptr_t skip = -reinterpret_cast<uintptr_t>(larger.data()) % kHugePageBytes;
-  if (larger.capacity() >= skip + kHugePageBytes) {
-    ::madvise(larger.data() + skip, (larger.capacity() - skip) / kHugePageBytes * kHugePageBytes,
-              MADV_HUGEPAGE);
-  }
+  advise_reserved(larger, kHugePageBytes, MADV_HUGEPAGE);
   larger.assign(patch.begin(), patch.end());
   patch = std::move(larger);
 }
@@ -135,9 +152,10 @@ std::vector<Tensor> apply_copy(ByteView patch, std::span<const TensorView> befor
   const MemoryWeights base(before);
   const Replay replay(chain_of(patch, base, run), &base);
   std::vector<Tensor> tensors;
-  for (const TensorInfo& info : replay.layout()->tensors()) {
-    tensors.push_back({info, Bytes(info.bytes())});
-  }
+  for (const TensorInfo& info : replay.layout()->tensors()) tensors.push_back({info, {}});
+  parallel_for(tensors.size(), thread_count(run.threads), [&](unsigned, size_t i) {
+    tensors[i].data = mapped_zeros(tensors[i].info.bytes());
+  });
   prove_patches(replay, run, [&] {
     return replay_all(replay, run, nullptr, [&](const Range& window) {
       return &tensors[window.tensor].data[window.begin];

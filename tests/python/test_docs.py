@@ -38,8 +38,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append((path, anchor))
-    if broken == [("docs/figures/codecs.svg", "")]:
-        pytest.xfail("`make bench` has not drawn the README's plot")
     assert not broken
 
 
