@@ -30,7 +30,7 @@ void MoveTally::add_chunk(Dtype dtype, ByteView before, const codec::ChangeList&
   codec::with_lane_type(format.bytes, [&](auto zero) {
     using Lane = decltype(zero);
     const auto place = [](uint32_t bits) -> int64_t {
-      return static_cast<std::make_signed_t<Lane>>(codec::reorder(static_cast<Lane>(bits), true));
+      return static_cast<std::make_signed_t<Lane>>(codec::reorder(static_cast<Lane>(bits)));
     };
     for (size_t i = 0; i < changes.count; ++i) {
       const uint32_t now = changes.values[i];

@@ -19,12 +19,12 @@ constexpr uint32_t end_symbol(uint32_t members_left) {
   return tans::symbol_of(members_left - 1) + 1;
 }
 
-// Maps a lane to a two's complement number that ascends with its value, and back.
+// Maps a float lane to a two's complement number that ascends with its value, and back.
 template <typename Lane>
-constexpr Lane reorder(Lane lane, bool sign_magnitude) {
+constexpr Lane reorder(Lane lane) {
   constexpr unsigned kTop = 8 * sizeof(Lane) - 1;
-  const uint32_t magnitude_mask = sign_magnitude ? (1U << kTop) - 1 : 0;
-  return static_cast<Lane>(lane ^ ((0U - (lane >> kTop)) & magnitude_mask));
+  constexpr uint32_t kMagnitude = (1U << kTop) - 1;
+  return static_cast<Lane>(lane ^ ((0U - (lane >> kTop)) & kMagnitude));
 }
 
 // A change, ready to be coded.
