@@ -50,45 +50,72 @@ class Blocks {
   std::array<uint8_t, kBatchBlocks * kBytes> tail_;
 };
 
-// Memory stays busy only if requests for it are spread through all the work on a batch. Past the
-// chunk's end they usually reach the next chunk, and are otherwise harmless: they never fault.
+// Memory stays busy only if requests for it are spread through all the work on a batch, and over
+// several pages at once. So they go in turn to kWays parts of a later batch. Past the chunk's end
+// they usually reach the next chunk, and are otherwise harmless: they never fault.
 template <typename Lane, size_t kStreams>
 class Lookahead {
  public:
+  static constexpr size_t kWays = 4;
+
   explicit Lookahead(std::array<const uint8_t*, kStreams> streams) : streams_(streams) {}
 
-  // Shares among `kSteps` full steps what is due by the end of `blocks` and was not asked for
-  // early.
+  // Shares among `kSteps` full steps what was not asked for early.
   template <size_t kSteps>
-  HWY_INLINE void start(size_t blocks) {
+  HWY_INLINE void start_batch() {
     constexpr size_t kRequests = kSteps * sizeof(Lane);
-    const size_t end = blocks * Blocks<Lane>::kBytes + kDistance;
-    next_ = std::min(next_, end);
-    stride_ = (end - next_ + kRequests - 1) / kRequests;
+    next_ = std::min(next_, part_end_);
+    stride_ = (part_end_ - next_ + kRequests - 1) / kRequests;
   }
-  // A step of work on vectors of kBytes, which is full at kRowBytes.
+  // A step of work on vectors of kBytes, which is full at kRowBytes. Steps count from 0 to kWays.
   template <size_t kBytes>
-  HWY_INLINE void step() {
+  HWY_INLINE void step(size_t number) {
+    constexpr size_t kRequests = (kBytes * sizeof(Lane) + kRowBytes - 1) / kRowBytes;
 #pragma GCC unroll 16
-    for (size_t i = 0; i < (kBytes * sizeof(Lane) + kRowBytes - 1) / kRowBytes; ++i) {
-      request(stride_);
+    for (size_t i = 0; i < kRequests; ++i) {
+      const size_t way = (number * kRequests + i) % kWays;
+      request(way * kPartBytes);
+      if (way == kWays - 1) next_ += kWays * stride_;
     }
   }
-  HWY_INLINE void step_early() { request(kRowBytes); }
+  HWY_INLINE void end_batch() {
+    part_end_ += kWays * kPartBytes;
+    next_ = part_end_ - kPartBytes;
+  }
+  // Between batches, the loops over changes can each take a stream. `count_early` then counts what
+  // every stream was asked for.
+  class Early {
+   public:
+    HWY_INLINE explicit Early(const uint8_t* next) : next_(next) {}
+    HWY_INLINE void step() {
+      __builtin_prefetch(next_ + part_, 0, 2);
+      next_ += kEarlyStride;
+      part_ = (part_ + kPartBytes) % (kWays * kPartBytes);
+    }
+
+   private:
+    const uint8_t* next_;
+    size_t part_ = 0;
+  };
+  [[nodiscard]] HWY_INLINE Early early(size_t stream) const {
+    return Early(streams_[stream] + next_);
+  }
+  HWY_INLINE void count_early(size_t steps) { next_ += steps * kEarlyStride; }
 
  private:
-  static constexpr size_t kDistance = 8 * kKiB;
+  static constexpr size_t kPartBytes = kBatchLanes * sizeof(Lane) / kWays;
+  static constexpr size_t kEarlyStride = kRowBytes / kWays;
 
-  HWY_INLINE void request(size_t stride) {
+  HWY_INLINE void request(size_t part) {
     // Only into L2, which can wait for more lines at once than L1 can.
 #pragma GCC unroll 2
-    for (const uint8_t* stream : streams_) __builtin_prefetch(stream + next_, 0, 2);
-    next_ += stride;
+    for (const uint8_t* stream : streams_) __builtin_prefetch(stream + next_ + part, 0, 2);
   }
 
   std::array<const uint8_t*, kStreams> streams_;
-  size_t next_ = kDistance;
-  size_t stride_ = kRowBytes;
+  size_t next_ = kWays * kPartBytes;
+  size_t part_end_ = next_ + kPartBytes;
+  size_t stride_ = 0;
 };
 
 }  // namespace pulse::codec::HWY_NAMESPACE

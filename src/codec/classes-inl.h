@@ -23,7 +23,7 @@ using WordTag = hn::CappedTag<uint64_t, 8>;
 template <typename Classes, typename Ahead>
 HWY_INLINE uint64_t count_group(Classes& block, size_t first_word, size_t group, uint64_t before,
                                 Ahead& ahead) {
-  ahead.template step<4 * kRowBytes>();
+  ahead.template step<4 * kRowBytes>(0);
   uint64_t totals = 0;
   for (size_t c = 4 * group; c < 4 * group + 4; ++c) {
     uint64_t count = before >> 16 * (c % 4) & 0xFFFF;
@@ -64,13 +64,9 @@ HWY_INLINE Words count_fields(const uint64_t* low, const std::array<Words, 4>& h
 }
 
 // Adds to each field those below it in its lane.
-HWY_INLINE Words add_lower_fields(Words fields, [[maybe_unused]] Words ones) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  return hn::Mul(fields, ones);
-#else
+HWY_INLINE Words add_lower_fields(Words fields) {
   const Words pairs = hn::Add(fields, hn::ShiftLeft<16>(fields));
   return hn::Add(pairs, hn::ShiftLeft<32>(pairs));
-#endif
 }
 
 // Field k of each lane is the last field of that lane in `sums[k]`.
@@ -105,9 +101,9 @@ HWY_INLINE uint64_t count_group(Classes& block, size_t first_word, size_t group,
   const auto first_field = hn::Add(hn::Set(d, 0x0100010001000100),
                                    hn::IfThenElseZero(hn::TestBit(hn::Iota(d, 0), hn::Set(d, 1)),
                                                       hn::Set(d, 0x0808080808080808)));
-  const Words ones = pinned(hn::Set(d, 0x0001000100010001));
   auto earlier = hn::Set(d, before);
-  for (size_t word = first_word; word < first_word + kBlockWords; word += 4 * n) {
+  for (size_t i = 0; i < kBlockWords; i += 4 * n) {
+    const size_t word = first_word + i;
     const uint64_t* masks = &block.high[group][word];
     const std::array high = {hn::Load(d, masks), hn::Load(d, masks + n), hn::Load(d, masks + 2 * n),
                              hn::Load(d, masks + 3 * n)};
@@ -116,9 +112,9 @@ HWY_INLINE uint64_t count_group(Classes& block, size_t first_word, size_t group,
     std::array<Words, 4> sums{};
 #pragma GCC unroll 4
     for (size_t k = 0; k < 4; ++k) {
-      ahead.template step<hn::MaxLanes(d) * 8>();
+      ahead.template step<hn::MaxLanes(d) * 8>(k);
       const Words counts = count_fields(&block.low[k][word], high);
-      sums[k] = add_lower_fields(counts, ones);
+      sums[k] = add_lower_fields(counts);
       inner[k] = hn::Sub(sums[k], counts);
     }
     const Words totals = last_fields(sums);

@@ -91,7 +91,7 @@ class ContextDecoder final : public SparseDecoder {
     if (by_class) {
       crc = simd.index_classes(format, model.lowest_window + offset, before, pass, buffers.index);
     } else {
-      if (pass == Pass::kFirst) crc = crc64(before);
+      if (pass == Pass::kFirst) crc = crc64_from_memory(before);
       buffers.index.members = {static_cast<uint32_t>(before.size() / format.bytes)};
     }
     ChangeList& changes = buffers.changes;

@@ -53,6 +53,7 @@ struct Statistics {
   void add(List list, const Record* records) {
     // Most lists have no distance but 1, and counting those one by one would wait on one counter.
     uint32_t further = 0;
+#pragma GCC unroll 4
     for (const Record& record : std::span(records, list.count)) {
       ++gaps[record.gap_symbol];
       further |= record.distance_symbol;
@@ -60,6 +61,7 @@ struct Statistics {
     if (further == 0) {
       distances[0] += list.count;
     } else {
+#pragma GCC unroll 4
       for (const Record& record : std::span(records, list.count))
         ++distances[record.distance_symbol];
     }
@@ -120,7 +122,6 @@ class ContextEncoder final : public SparseEncoder {
     const uint32_t lanes = shape.bytes / format.bytes;
     chunk_.dtype = shape.dtype;
     if (format.exponent_bits == 0) list_as_one_class(changes, lanes);
-    records_.resize(std::max(records_.size(), record_count_ + changes.count + kWordLanes));
     kernels().record_changes(format, changes, *ranks_, &records_[record_count_]);
     // Dense seldom takes under a bit a byte, and trying it costs more than all the rest.
     if (changes.count * 16 < lanes) return 0;
@@ -145,11 +146,9 @@ class ContextEncoder final : public SparseEncoder {
     for (EncodingModel& model : models_) write_tables(model, tables);
     out.raw(tables.view());
 
-    // A change takes at most 64 bits, and a chunk's own fields under 32 bytes.
-    streams_.resize(std::max(streams_.size(), 9 * record_count_ + 32 * chunks_.size() + 8));
-    uint8_t* const end = streams_.data() + streams_.size();
+    uint8_t* const end = streams_.get() + kStreamBytes;
     uint8_t* first = end;
-    const Record* records_end = records_.data() + record_count_;
+    const Record* records_end = records_.get() + record_count_;
     std::vector<uint32_t> lengths(chunks_.size());
     for (size_t i = chunks_.size(); i-- > 0;) {
       uint8_t* const stream = write_stream(chunks_[i], records_end, first);
@@ -164,6 +163,9 @@ class ContextEncoder final : public SparseEncoder {
   }
 
  private:
+  // A change takes at most 64 bits, and a chunk's own fields under 32 bytes.
+  static constexpr size_t kStreamBytes = 9 * kMaxGroupChanges + 32 * kMaxGroupChunks + 8;
+
   void list_as_one_class(const ChangeList& changes, uint32_t lanes) {
     chunk_.window = 0;
     const size_t count = changes.count;
@@ -247,9 +249,11 @@ class ContextEncoder final : public SparseEncoder {
 
   std::vector<EncodingModel> models_;
   std::vector<Chunk> chunks_;
-  std::vector<Record> records_;
+  // Not zeroed, so that the pages which a group never reaches are never touched.
+  std::unique_ptr<Record[]> records_ =
+      std::make_unique_for_overwrite<Record[]>(kMaxGroupChanges + kWordLanes);
+  std::unique_ptr<uint8_t[]> streams_ = std::make_unique_for_overwrite<uint8_t[]>(kStreamBytes);
   size_t record_count_ = 0;
-  Bytes streams_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "codec/gf64.h"
+#include "codec/kernels.h"
 
 namespace pulse::codec {
 
@@ -21,6 +22,8 @@ uint64_t gf64::shift_bytes(uint64_t a, uint64_t bytes) {
 uint64_t crc64(ByteView bytes, uint64_t crc) {
   return bytes.empty() ? crc : crc64_ecma_refl(crc, bytes.data(), bytes.size());
 }
+
+uint64_t crc64_from_memory(ByteView bytes) { return kernels().crc_from_memory(bytes); }
 
 uint64_t crc64_combine(uint64_t first, uint64_t second, uint64_t second_bytes) {
   return gf64::shift_bytes(first, second_bytes) ^ second;

@@ -49,7 +49,7 @@ class Encoder final : public GroupEncoder {
 
   // Returns the chunk's CRC.
   uint64_t add_dense(Dtype dtype, ByteView chunk, uint8_t* advance) {
-    const uint64_t crc = crc64(chunk);  // First, since it is the fastest to pull bytes from memory.
+    const uint64_t crc = crc64_from_memory(chunk);  // First, to pull the chunk into cache.
     const ByteView body = dense_writer_.pack(dtype, chunk);
     frame_.add_dense(body.size());
     keep_dense(body);

@@ -56,6 +56,7 @@ Kernels list_kernels_with() {
               return take_steps<Lane>(format, before, downs, changes);
             });
           },
+      .crc_from_memory = crc_from_memory<Crc<uint16_t>>,
       .crc_of_flips =
           [](unsigned lane_bytes, size_t chunk_bytes, std::span<const uint32_t> lanes,
              const uint32_t* flips) {
@@ -73,6 +74,12 @@ Kernels list_kernels_with() {
           [](LaneFormat format, const uint8_t* const* planes, MutableByteView lanes) {
             with_lane_type(format.bytes, [&](auto lane) {
               join_lanes<decltype(lane)>(plane_rotation(format), planes, lanes);
+            });
+          },
+      .split_changes =
+          [](LaneFormat format, const ChangeList& changes, const ChangePlanes& planes) {
+            with_lane_type(format.bytes, [&](auto lane) {
+              split_changes<decltype(lane)>(plane_rotation(format), changes, planes);
             });
           },
       .count_exponents =

@@ -29,6 +29,10 @@ struct ChangeList {
   LaneArray flips;   // The old bits XOR the new.
 };
 
+// Three planes of gaps from the low byte up, then four of values from the top byte down.
+constexpr size_t kGapPlanes = 3;
+using ChangePlanes = std::array<uint8_t*, kGapPlanes + 4>;
+
 // The classes of kWords words, each of 64 places in the order of lane_at_place.
 template <size_t kWords>
 struct alignas(64) ClassWords {
@@ -83,6 +87,7 @@ struct Kernels {
   // fills in the flips. Fails if a place is padding.
   bool (*take_steps)(LaneFormat format, ByteView before, BitReader downs, ChangeList& changes);
 
+  uint64_t (*crc_from_memory)(ByteView bytes);
   // What XORing `flips` into `lanes` XORs into the chunk's CRC.
   uint64_t (*crc_of_flips)(unsigned lane_bytes, size_t chunk_bytes, std::span<const uint32_t> lanes,
                            const uint32_t* flips);
@@ -90,6 +95,8 @@ struct Kernels {
   // Planes follow one another, from the lanes' least significant byte up.
   void (*split_planes)(LaneFormat format, ByteView lanes, uint8_t* planes);
   void (*join_planes)(LaneFormat format, const uint8_t* const* planes, MutableByteView lanes);
+  // Of an ascending list. Each plane needs room for kWordLanes bytes more.
+  void (*split_changes)(LaneFormat format, const ChangeList& changes, const ChangePlanes& planes);
 
   // Adds one for each lane, at its exponent field.
   void (*count_exponents)(LaneFormat format, ByteView lanes, ExponentCounts& counts);

@@ -42,6 +42,12 @@ HWY_INLINE tans::Bits joined(tans::Bits first, tans::Bits second) {
   return {second.value << first.count | first.value, first.count + second.count};
 }
 
+// A group's records are far more than the cache holds, and are coded from the last to the first.
+HWY_INLINE void request_earlier(const Record* record) {
+  constexpr size_t kAhead = 2048;
+  __builtin_prefetch(record - kAhead, 0, 2);
+}
+
 inline void write_list(const ListEncoder& tables, std::span<const Record> records,
                        StreamWriter& stream) {
   BackwardBitWriter out = stream.bits;  // Copies, which can stay in registers.
@@ -52,6 +58,7 @@ inline void write_list(const ListEncoder& tables, std::span<const Record> record
   if (tables.distances) {
     while (record != first) {
       --record;
+      request_earlier(record);
       const tans::Bits distance = tables.distances->encode(
           record->distance_symbol, record->distance_raw_and_down >> 1, other);
       const tans::Bits gap = tables.gaps.encode(record->gap_symbol, record->gap_raw, next);
@@ -72,6 +79,7 @@ inline void write_list(const ListEncoder& tables, std::span<const Record> record
     }
     while (record != first) {
       record -= 2;
+      request_earlier(record);
       const tans::Bits both =
           joined(tables.gaps.encode(record[0].gap_symbol, record[0].gap_raw, next),
                  tables.gaps.encode(record[1].gap_symbol, record[1].gap_raw, other));

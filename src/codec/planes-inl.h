@@ -82,6 +82,36 @@ void join_lanes(int rotation, const uint8_t* const* planes, MutableByteView lane
   }
 }
 
+using ChangeTag = hn::CappedTag<uint32_t, 16>;
+
+HWY_INLINE void store_byte_at(int shift, hn::Vec<ChangeTag> numbers, uint8_t* to) {
+  const hn::Rebind<uint8_t, ChangeTag> bytes;
+  // Not TruncateTo, which gives wrong bytes on AVX3_DL in Highway 1.0.3.
+  const auto low = hn::And(hn::ShiftRightSame(numbers, shift), hn::Set(ChangeTag(), 0xFF));
+  hn::StoreU(hn::DemoteTo(bytes, hn::BitCast(hn::RebindToSigned<ChangeTag>(), low)), bytes, to);
+}
+
+template <typename Lane>
+void split_changes(int rotation, const ChangeList& changes, ChangePlanes planes) {
+  constexpr int kBits = 8 * sizeof(Lane);
+  const ChangeTag d;
+  const size_t count = changes.count;
+  for (size_t p = 0; p < kGapPlanes; ++p) {
+    planes[p][0] = static_cast<uint8_t>(changes.lanes[0] >> 8 * p);
+  }
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto gaps = hn::Sub(hn::LoadU(d, &changes.lanes[i + 1]),
+                              hn::Add(hn::LoadU(d, &changes.lanes[i]), hn::Set(d, 1)));
+    for (int p = 0; p < int{kGapPlanes}; ++p) store_byte_at(8 * p, gaps, planes[p] + i + 1);
+    const auto values = hn::LoadU(d, &changes.values[i]);
+    const auto sign = hn::And(hn::ShiftRight<kBits - 1>(values), hn::Set(d, rotation));
+    const auto rotated = hn::Or(hn::ShiftLeftSame(values, rotation), sign);
+    for (int p = 0; p < kBits / 8; ++p) {
+      store_byte_at(kBits - 8 * (p + 1), rotated, planes[kGapPlanes + p] + i);
+    }
+  }
+}
+
 }  // namespace pulse::codec::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

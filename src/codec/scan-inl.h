@@ -49,19 +49,26 @@ uint64_t scan_lanes(ByteView before, ByteView after, ChangeList& out) {
     const size_t blocks = std::min(kBatchBlocks, old_blocks.count() - first);
     const uint8_t* old_lanes = old_blocks.padded(first, blocks);
     const uint8_t* new_lanes = new_blocks.padded(first, blocks);
-    ahead.template start<kBatchWords>(first + kBatchBlocks);
+    ahead.template start_batch<kBatchWords>();
     for (size_t tile = 0; tile < blocks * kBlockWords; tile += kTileWords) {
       if (tile % kBlockWords == 0) crc.add(new_blocks.bytes(first + tile / kBlockWords));
-      for (size_t word = tile; word < tile + kTileWords; ++word) {
-        ahead.template step<kRowBytes>();
+#pragma GCC unroll 8
+      for (size_t step = 0; step < kTileWords; ++step) {
+        const size_t word = tile + step;
+        ahead.template step<kRowBytes>(step);
         mark_changed<Lane>(old_lanes + word * kWordBytes, new_lanes + word * kWordBytes,
                            changed[word]);
       }
       fold_tile<Lane>(new_lanes + tile * kWordBytes, crc);
     }
-    for (const size_t lane :
-         std::span(found.data(), list_set_bits(changed.data(), blocks, found))) {
-      ahead.step_early();
+    ahead.end_batch();
+    const std::span lanes(found.data(), list_set_bits(changed.data(), blocks, found));
+    auto old_early = ahead.early(0);
+    auto new_early = ahead.early(1);
+    ahead.count_early(lanes.size());
+    for (const size_t lane : lanes) {
+      old_early.step();
+      new_early.step();
       const uint32_t new_value = load_lane<Lane>(new_lanes, lane);
       out.lanes[count] = static_cast<uint32_t>(first * kBlockLanes + lane);
       out.values[count] = new_value;
@@ -70,6 +77,26 @@ uint64_t scan_lanes(ByteView before, ByteView after, ChangeList& out) {
   }
   out.count = count;
   return crc.finish();
+}
+
+// With several pages asked for at once, this is nearly twice as fast as ISA-L on bytes in memory.
+template <typename Crc>
+uint64_t crc_from_memory(ByteView bytes) {
+  if constexpr (!Crc::kFolds) return crc64(bytes);
+  using Lane = uint16_t;
+  constexpr size_t kBatchBytes = kBatchLanes * sizeof(Lane);
+  Lookahead<Lane, 1> ahead({bytes.data()});
+  Crc crc;
+  for (; bytes.size() >= kBatchBytes; bytes = bytes.subspan(kBatchBytes)) {
+    ahead.start_batch<kBatchWords>();
+    for (size_t lane = 0; lane < kBatchLanes; lane += kTileLanes) {
+#pragma GCC unroll 8
+      for (size_t step = 0; step < kTileWords; ++step) ahead.step<kRowBytes>(step);
+      fold_tile<Lane>(&bytes[lane * sizeof(Lane)], crc);
+    }
+    ahead.end_batch();
+  }
+  return crc64(bytes, crc.finish());
 }
 
 // A block's steps of lookahead: four to mark each tile, and four to count each group of classes.
@@ -92,11 +119,10 @@ struct BatchScan {
 template <typename Lane>
 HWY_NOINLINE void read_changes(const uint8_t* before, const uint8_t* after, size_t first_lane,
                                std::span<const uint16_t> places, BatchScan& scan,
-                               Lookahead<Lane, 2>& shared_ahead) {
-  Lookahead<Lane, 2> ahead = shared_ahead;
+                               typename Lookahead<Lane, 2>::Early ahead) {
   ClassLists::Change* change = scan.slice.data();
   for (const size_t place : places) {
-    ahead.step_early();
+    ahead.step();
     const size_t lane = lane_at_place<Lane>(place);
     const uint32_t old_value = load_lane<Lane>(before, lane);
     change->rank = scan.lane_class[static_cast<uint8_t>(old_value << 1 >> 8 * (sizeof(Lane) - 1))];
@@ -105,12 +131,13 @@ HWY_NOINLINE void read_changes(const uint8_t* before, const uint8_t* after, size
     change->after = load_lane<Lane>(after, lane);
     ++change;
   }
-  shared_ahead = ahead;
 }
 
-HWY_NOINLINE inline void rank_changes(std::span<const uint16_t> places, BatchScan& scan) {
+template <typename Early>
+HWY_NOINLINE void rank_changes(std::span<const uint16_t> places, BatchScan& scan, Early ahead) {
   const ClassLists::Change* change = scan.slice.data();
   for (const size_t place : places) {
+    ahead.step();
     const size_t c = change->rank;
     const size_t word = place / kWordLanes;
     const uint64_t members = scan.classes.low[c % 4][word] & scan.classes.high[c / 4][word];
@@ -142,7 +169,7 @@ uint64_t scan_classes(LaneFormat format, uint32_t window, ByteView before, ByteV
     const uint8_t* old_lanes = old_blocks.padded(first, blocks);
     const uint8_t* new_lanes = new_blocks.padded(first, blocks);
     std::array<uint64_t, 4> counts{};
-    ahead.template start<kStepsByClass * kBatchBlocks>(first + kBatchBlocks);
+    ahead.template start_batch<kStepsByClass * kBatchBlocks>();
     for (size_t block = 0; block < blocks; ++block) {
       crc.add(new_blocks.bytes(first + block));
       for (size_t word = block * kBlockWords; word < (block + 1) * kBlockWords;
@@ -154,6 +181,7 @@ uint64_t scan_classes(LaneFormat format, uint32_t window, ByteView before, ByteV
         counts[group] = count_group(scan.classes, block * kBlockWords, group, counts[group], ahead);
       }
     }
+    ahead.end_batch();
     const size_t count = list_set_bits(scan.changed.data(), blocks, scan.places);
     if (count > room) {
       out.ends = scan.ends;
@@ -163,10 +191,9 @@ uint64_t scan_classes(LaneFormat format, uint32_t window, ByteView before, ByteV
     room -= count;
     for (size_t i = 0; i < count; i += BatchScan::kSlice) {
       const std::span places(&scan.places[i], std::min(BatchScan::kSlice, count - i));
-      Lookahead<Lane, 2> copy = ahead;  // Lets `ahead` itself stay in registers.
-      read_changes<Lane>(old_lanes, new_lanes, first * kBlockLanes, places, scan, copy);
-      ahead = copy;
-      rank_changes(places, scan);
+      read_changes<Lane>(old_lanes, new_lanes, first * kBlockLanes, places, scan, ahead.early(0));
+      rank_changes(places, scan, ahead.early(1));
+      ahead.count_early(places.size());
     }
     std::array<uint16_t, kClasses> members;
     std::memcpy(members.data(), counts.data(), sizeof(members));
@@ -189,7 +216,10 @@ uint64_t index_lanes(LaneFormat format, uint32_t window, ByteView before, ClassI
   for (size_t block = 0; block < blocks.count(); ++block) {
     const uint8_t* lanes = blocks.padded(block);
     crc.add(blocks.bytes(block));
-    ahead.template start<kStepsByClass>(block + 1);
+    if (block % kBatchBlocks == 0) {
+      if (block != 0) ahead.end_batch();
+      ahead.template start_batch<kStepsByClass * kBatchBlocks>();
+    }
     for (size_t word = 0; word < kBlockWords; word += kTileWords) {
       const uint8_t* tile = lanes + word * kWordBytes;
       classifier.template mark<false>(tile, tile, block * kBlockWords + word, out.words, nullptr,

@@ -11,6 +11,7 @@ namespace pulse::codec {
 
 // A group is full at this many changes, and its last chunk can add kChunkBytes more.
 constexpr size_t kFullGroupChanges = 512 * kKiB;
+constexpr size_t kMaxGroupChanges = kFullGroupChanges + kChunkBytes;
 
 // The directory's field that gives the Exp-Golomb order of the sparse chunks' lengths.
 constexpr unsigned kLengthOrderBits = 4;

@@ -50,7 +50,9 @@ class Encoder {
     const Rule& rule = rules_[symbol];
     const unsigned count = static_cast<uint32_t>(state + rule.count_bias) >> 16;
     const Bits bits{raw << count | low_bits(state, count), count + rule.raw_bits};
-    state = (&states_[rule.offset])[state >> count];
+    const uint16_t* successors = &states_[rule.offset];
+    asm("" : "+r"(successors));  // Or GCC adds the offset last, where the next state waits for it.
+    state = successors[state >> count];
     return bits;
   }
 

@@ -124,7 +124,7 @@ class Classifier {
       std::array<ByteVector, 4> planes{};
 #pragma GCC unroll 4
       for (size_t k = 0; k < 4; ++k) {
-        ahead.template step<hn::MaxLanes(d)>();
+        ahead.template step<hn::MaxLanes(d)>(k);
         const ByteVector low = scaled_classes<kCompares, Crc>(k, column);
         const ByteVector high = scaled_classes<kCompares, Crc>(k + 4, column);
         planes[k] =

@@ -6,10 +6,7 @@
 namespace pulse::codec {
 namespace {
 
-// Three planes of gaps from the low byte up, then four of values from the top byte down.
-constexpr size_t kGapPlanes = 3;
-constexpr size_t kPlanes = kGapPlanes + 4;
-constexpr size_t kMaxGroupChanges = kFullGroupChanges + kChunkBytes;
+constexpr size_t kPlanes = std::tuple_size_v<ChangePlanes>;
 
 using PlaneSizes = std::array<size_t, kPlanes>;
 
@@ -29,11 +26,13 @@ class ValuesEncoder final : public SparseEncoder {
     const size_t lanes = shape.bytes / format.bytes;
     // Past this share the gaps outweigh the lanes saved.
     if (splits_elements(shape.dtype) || changes.count * 8 > lanes * 7) return SIZE_MAX;
-    with_lane_type(format.bytes, [&](auto zero) { pack<decltype(zero)>(format, changes); });
+    ChangePlanes ends{};
+    for (size_t p = 0; p < kPlanes; ++p) ends[p] = plane(p) + sizes_[p];
+    kernels().split_changes(format, changes, ends);
     if (changes.count * 8 < lanes) return 0;
     ByteWriter trial;
     for (size_t p = 0; p < planes_used(shape.dtype); ++p) {
-      writer_.write(compressor_, {&planes_[p][sizes_[p]], changes.count}, trial);
+      writer_.write(compressor_, {ends[p], changes.count}, trial);
     }
     return trial.size();
   }
@@ -45,44 +44,22 @@ class ValuesEncoder final : public SparseEncoder {
 
   std::vector<uint32_t> finish(ByteWriter& out) override {
     for (size_t p = 0; p < kPlanes; ++p) {
-      writer_.write(compressor_, {planes_[p].data(), std::exchange(sizes_[p], 0)}, out);
+      writer_.write(compressor_, {plane(p), std::exchange(sizes_[p], 0)}, out);
     }
     return std::exchange(counts_, {});
   }
 
  private:
-  template <typename Lane>
-  void pack(LaneFormat format, const ChangeList& changes) {
-    const size_t count = changes.count;
-    std::array<uint8_t*, kGapPlanes + sizeof(Lane)> out{};
-    for (size_t p = 0; p < out.size(); ++p) {
-      planes_[p].resize(std::max(planes_[p].size(), sizes_[p] + count));
-      out[p] = &planes_[p][sizes_[p]];
-    }
-    // A plane at a time, in loops that the compiler turns into vector code.
-    const uint32_t* lanes = changes.lanes.data();
-    for (size_t p = 0; p < kGapPlanes; ++p) {
-      uint8_t* plane = out[p];
-      plane[0] = static_cast<uint8_t>(lanes[0] >> 8 * p);
-      for (size_t i = 1; i < count; ++i) {
-        plane[i] = static_cast<uint8_t>((lanes[i] - lanes[i - 1] - 1) >> 8 * p);
-      }
-    }
-    const uint32_t* values = changes.values.data();
-    const int rotation = plane_rotation(format);
-    for (size_t p = 0; p < sizeof(Lane); ++p) {
-      uint8_t* plane = out[kGapPlanes + p];
-      for (size_t i = 0; i < count; ++i) {
-        const uint32_t sign = values[i] >> (8 * sizeof(Lane) - 1) & rotation;
-        plane[i] =
-            static_cast<uint8_t>((values[i] << rotation | sign) >> 8 * (sizeof(Lane) - 1 - p));
-      }
-    }
-  }
+  static constexpr size_t kPlaneBytes = kMaxGroupChanges + kWordLanes;
+
+  // The group's `sizes_` bytes, then the chunk last proposed.
+  [[nodiscard]] uint8_t* plane(size_t number) const { return &planes_[number * kPlaneBytes]; }
 
   Compressor compressor_;
   PlaneWriter writer_;
-  std::array<Bytes, kPlanes> planes_;  // The group's `sizes_` bytes, then the chunk last proposed.
+  // Not zeroed, so that the pages which a group never reaches are never touched.
+  std::unique_ptr<uint8_t[]> planes_ =
+      std::make_unique_for_overwrite<uint8_t[]>(kPlanes * kPlaneBytes);
   PlaneSizes sizes_{};
   std::vector<uint32_t> counts_;
 };
@@ -123,7 +100,7 @@ class ValuesDecoder final : public SparseDecoder {
       using Lane = decltype(zero);
       unpack<Lane>(chunk, plane_rotation(format), list);
       if (before.empty() || pass != Pass::kFirst) return;
-      changes.crcs.before = crc64(before);
+      changes.crcs.before = crc64_from_memory(before);
       for (size_t i = 0; i < count; ++i) {
         list.flips[i] = list.values[i] ^ load_lane<Lane>(before.data(), list.lanes[i]);
       }

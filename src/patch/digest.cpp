@@ -70,7 +70,7 @@ std::vector<uint64_t> read_crcs(const Weights& weights, const RunOptions& run, E
   for_each_window(unread, kWindowBytes, run, "verify", [&](unsigned worker, const Range& window) {
     const ByteView bytes =
         weights.read(window.tensor, window.begin, scratch[worker].take(window.size()));
-    add_extent(found[worker], {window, codec::crc64(bytes)});
+    add_extent(found[worker], {window, codec::crc64_from_memory(bytes)});
   });
   found.push_back(std::move(known));
   return tensor_crcs(layout, joined(found));

@@ -177,7 +177,7 @@ Replay::Delta Replay::Cursor::delta(const Range& cell) {
       if (found.mode == ChunkMode::kSparse) {
         direct = found.group.decoder->decode_sparse(found.number, before, workspace());
       } else {
-        const uint64_t crc = codec::crc64(before);
+        const uint64_t crc = codec::crc64_from_memory(before);
         direct = codec::Changes{{}, {}, {crc, crc}};
       }
     });

@@ -49,7 +49,7 @@ void check_crcs(const Mirror::Slots& slots, const RunOptions& run) {
   for (const auto& entry : slots) list.push_back(&entry.second);
   parallel_for(list.size(), thread_count(run.threads), [&](unsigned, size_t item) {
     run.cancel.check();
-    if (codec::crc64(list[item]->bytes()) != list[item]->crc) {
+    if (codec::crc64_from_memory(list[item]->bytes()) != list[item]->crc) {
       fail(Code::kCorrupt, "its copy of tensor {} has changed", quote(list[item]->info.name));
     }
   });

@@ -66,7 +66,7 @@ std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, J
     if (from_own && !StagedChanges::would_overflow(replay.chain(), budget)) {
       changes = std::make_unique<StagedChanges>(replay, budget, journey.run());
       crcs = changes->proof().crcs;
-      journey.check_arrival(replay, crcs);
+      journey.check_arrival(replay, crcs, journey.run());
       journey.drop_holding();
       write_changes(mirror, replay, *changes, journey.run().threads);
     } else {
@@ -86,9 +86,7 @@ std::unique_ptr<StagedChanges> move_mirror(Mirror& mirror, const Weights* own, J
         if (from_own) throw Error(error.code(), error.what());
         throw;
       }
-      const Manifest& target = journey.target();
-      check_result(*mirror.weights(replay.layout()), crcs, target.target.weights, target.sha256,
-                   run);
+      journey.check_arrival(*mirror.weights(replay.layout()), crcs, run);
     }
     settle_mirror(mirror, replay.layout(), crcs, Position::of(journey.target()));
   });

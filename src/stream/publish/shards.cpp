@@ -102,7 +102,7 @@ LayoutPtr restore_shards(Mirror& mirror, const std::vector<Shard>& shards, Journ
                           slot.bytes().subspan(window.begin - slot.begin, window.size())));
         });
     parallel_for(slots.size(), thread_count(journey.run().threads), [&](unsigned, size_t item) {
-      slots[item]->crc = codec::crc64(slots[item]->bytes());
+      slots[item]->crc = codec::crc64_from_memory(slots[item]->bytes());
     });
   });
   return download->replay().layout();

@@ -184,7 +184,8 @@ class Writer {
 
   void check_crcs(const std::vector<Destination>& whole) const {
     parallel_for(whole.size(), thread_count(source_.threads), [&](unsigned, size_t item) {
-      if (codec::crc64(whole[item].data) != source_.crcs[whole[item].tensor]) fail_changed();
+      if (codec::crc64_from_memory(whole[item].data) != source_.crcs[whole[item].tensor])
+        fail_changed();
     });
   }
 

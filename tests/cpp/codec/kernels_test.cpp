@@ -458,6 +458,38 @@ TEST_P(Kernel, ListsUnderTablesOfOneSymbolComeBack) {
   }
 }
 
+TEST_P(Kernel, TheCrcFromMemoryIsThePlainOne) {
+  const Bytes bytes = random_bytes(3 * 16 * kKiB + 100, 1);
+  for (const size_t size : {0, 1, 16383, 16384, 16385, 32768, 49200}) {
+    const ByteView some = ByteView(bytes).subspan(3, size);
+    EXPECT_EQ(crc64_from_memory(some), plain_crc(some)) << size;
+  }
+}
+
+TEST_P(Kernel, ChangesSplitIntoPlanesOfGapsAndValues) {
+  for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
+    const Listed& changes = plain.ascending;
+    if (changes.lanes.empty()) return;
+    kernels().scan(format, chunk.before, chunk.after, *list_);
+    std::vector<Bytes> planes(kGapPlanes + format.bytes, Bytes(list_->count + kWordLanes));
+    std::vector<Bytes> expected(planes.size());
+    for (uint32_t i = 0, next = 0; i < list_->count; next = changes.lanes[i++] + 1) {
+      uint32_t value = changes.values[i];
+      if (format.sign_magnitude) value = value << 1 | value >> (8 * format.bytes - 1);
+      for (size_t p = 0; p < planes.size(); ++p) {
+        expected[p].push_back(static_cast<uint8_t>(p < kGapPlanes
+                                                       ? (changes.lanes[i] - next) >> 8 * p
+                                                       : value >> 8 * (planes.size() - 1 - p)));
+      }
+    }
+    ChangePlanes starts{};
+    for (size_t p = 0; p < planes.size(); ++p) starts[p] = planes[p].data();
+    kernels().split_changes(format, *list_, starts);
+    for (Bytes& plane : planes) plane.resize(list_->count);
+    EXPECT_EQ(planes, expected);
+  });
+}
+
 TEST_P(Kernel, FlipsGiveTheDifferenceOfTheCrcs) {
   for_each_case([&](const Case& plain, const TestChunk& chunk, LaneFormat format) {
     EXPECT_EQ(kernels().crc_of_flips(format.bytes, chunk.after.size(), plain.by_class.lanes,
