@@ -132,7 +132,8 @@ class Scanner {
       const bool rewritten = codec::rewritten_elements(dtype, old, now).has_value();
       for (size_t i = 0; i < sizers_.size(); ++i) {
         codec::GroupFrame& frame = sizers_[i].frame;
-        if (i <= kAscendingScan) frame.scan(dtype, old, now, changes);
+        if (rewritten ? i == kAscendingScan : i <= kAscendingScan)
+          frame.scan(dtype, old, now, changes);
         if (rewritten) {
           frame.add_dense(dense_size());
         } else {

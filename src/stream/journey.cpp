@@ -89,8 +89,9 @@ LayoutPtr Journey::layout_of(const Manifest& manifest) {
   router_.fail_no_route(manifest);
 }
 
-void Journey::check_arrival(const Weights& weights, std::span<const uint64_t> crcs) const {
-  check_result(weights, crcs, target_->target.weights, target_->sha256, run_);
+void Journey::check_arrival(const Weights& weights, std::span<const uint64_t> crcs,
+                            const RunOptions& run) const {
+  check_result(weights, crcs, target_->target.weights, target_->sha256, run);
 }
 
 std::unique_ptr<Download> Journey::travel(const Attempt& attempt) {

@@ -39,7 +39,8 @@ class Journey {
   // Returns the download that the attempt accepted.
   std::unique_ptr<Download> travel(const Attempt& attempt);
   // Throws kCorrupt unless the weights, which have these CRCs, are the target's.
-  void check_arrival(const Weights& weights, std::span<const uint64_t> crcs) const;
+  void check_arrival(const Weights& weights, std::span<const uint64_t> crcs,
+                     const RunOptions& run) const;
 
   // Complete once `travel` has returned.
   [[nodiscard]] const Arrival& arrival() const { return arrival_; }

@@ -103,7 +103,7 @@ struct Puller::Impl {
                  journey.holding()->position.state.weights == target->target.weights &&
                  present->layout()->files_digest() == target->target.files;
       if (in_place) {
-        journey.check_arrival(*present, read_crcs(*present, run));
+        journey.check_arrival(*present, read_crcs(*present, run), run);
         present->check_unchanged();
         return;
       }
@@ -114,13 +114,13 @@ struct Puller::Impl {
       });
       writer->finish();
       if (!target->sha256) {
-        journey.check_arrival(replay, proof.crcs);
+        journey.check_arrival(replay, proof.crcs, run);
         return;
       }
       // A SHA-256 reads the weights again, which the files give without a second decoding.
       journey.check_arrival(
           *Checkpoint::open(staged, {"", describe_checkpoint(*replay.layout(), {}).files}),
-          proof.crcs);
+          proof.crcs, run);
     });
 
     const Clock::time_point applied = Clock::now();

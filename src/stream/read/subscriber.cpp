@@ -137,7 +137,7 @@ struct Subscriber::Impl {
       }
       std::vector<uint64_t> crcs = source.staged ? source.staged->proof().crcs
                                                  : replay_all(replay, journey.run(), nullptr).crcs;
-      journey.check_arrival(replay, crcs);
+      journey.check_arrival(replay, crcs, journey.run());
       source.crcs = std::move(crcs);
     });
     if (!source.staged) source.target.reset();
