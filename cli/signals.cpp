@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <ctime>
 
+#include "base/file_windows.h"
+
 namespace pulse::cli {
 namespace {
 
@@ -39,6 +41,7 @@ Cancel cancel_on_signals() {
   std::signal(SIGXFSZ, SIG_IGN);
   // If the parent ignored this one, the exit status of an --exec command would be lost.
   std::signal(SIGCHLD, SIG_DFL);
+  FileWindows::take_bus_errors();
   return *interrupted;
 }
 

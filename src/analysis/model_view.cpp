@@ -76,8 +76,10 @@ bool is_mostly(Dtype dtype, const Layout& layout) {
 }
 
 std::unique_ptr<Weights> open_view(const fs::path& path, bool as_bf16) {
-  if (as_bf16) return std::make_unique<Bf16View>(open_model(path));
-  return open_model(path);
+  std::unique_ptr<Weights> stored = Checkpoint::open(
+      path, {.single_file_name = std::string(kSingleFileName), .brief_views = true});
+  if (as_bf16) return std::make_unique<Bf16View>(std::move(stored));
+  return stored;
 }
 
 void check_same_model(const Layout& before, const Layout& after, const std::string& before_name,

@@ -6,7 +6,7 @@
 namespace pulse {
 
 std::unique_ptr<Checkpoint> open_model(const fs::path& path);
-// With `as_bf16`, F32 tensors read as their cast to BF16.
+// With `as_bf16`, F32 tensors read as their cast to BF16. Reads give Checkpoint's brief views.
 std::unique_ptr<Weights> open_view(const fs::path& path, bool as_bf16);
 
 uint64_t element_count(const Layout& layout, size_t tensor);

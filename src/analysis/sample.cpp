@@ -106,6 +106,8 @@ Sample sample_of(const Weights& before, const Weights& after, uint64_t bytes) {
     fill(before, *before.layout()->find(info.name), sample.before.back().data);
     fill(after, tensor->tensor, sample.after.back().data);
   }
+  before.check_unchanged();
+  after.check_unchanged();
   return sample;
 }
 

@@ -19,8 +19,7 @@ struct FileStamp {
   bool operator==(const FileStamp&) const = default;
 };
 
-// An open file. Reads and writes name their offset, so threads may share one. Weights are read,
-// never mapped: a mapped file that shrinks kills the process.
+// An open file. Reads and writes name their offset, so threads may share one.
 class File {
  public:
   static File open(const fs::path& path);

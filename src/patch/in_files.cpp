@@ -13,8 +13,10 @@
 namespace pulse {
 namespace {
 
-std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path, LayoutPtr similar = nullptr) {
-  return Checkpoint::open(path, {std::string(kSingleFileName), std::nullopt, std::move(similar)});
+std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path,
+                                            Checkpoint::Options options = {}) {
+  options.single_file_name = kSingleFileName;
+  return Checkpoint::open(path, options);
 }
 
 bool same_file(const fs::path& left, const fs::path& right) {
@@ -76,8 +78,9 @@ void write_out(const Replay& replay, CheckpointWriter& writer, const RunOptions&
 
 PatchInfo diff_files(const fs::path& before, const fs::path& after, const fs::path& patch,
                      const DiffOptions& options, const RunOptions& run) {
-  const auto old_weights = open_checkpoint(before);
-  const auto new_weights = open_checkpoint(after, old_weights->layout());
+  const auto old_weights = open_checkpoint(before, {.brief_views = true});
+  const auto new_weights =
+      open_checkpoint(after, {.similar = old_weights->layout(), .brief_views = true});
   note_left_out(*new_weights, run.observer);
   std::vector<fs::path> inputs;
   add_files(*old_weights, before, inputs);

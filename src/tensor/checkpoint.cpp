@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/file_windows.h"
 #include "tensor/file_kind.h"
 #include "tensor/file_names.h"
 #include "tensor/file_pool.h"
@@ -102,8 +103,10 @@ void check_size(const Source& source, uint64_t expected) {
 class OpenCheckpoint final : public Checkpoint {
  public:
   OpenCheckpoint(const fs::path& path, const Options& options)
-      : is_single_file_(!S_ISDIR(status_of(path).st_mode)),
+      : path_(path),
+        is_single_file_(!S_ISDIR(status_of(path).st_mode)),
         pool_([this](size_t file) { return open_unchanged(sources_[file]); }) {
+    if (options.brief_views) windows_.emplace();
     if (is_single_file_) {
       sources_.push_back(source_at(lone_file_name(path, options), path));
     } else {
@@ -128,11 +131,23 @@ class OpenCheckpoint final : public Checkpoint {
                               MutableByteView scratch) const override {
     layout_->check_range(tensor, offset, scratch.size());
     const Placement place = layout_->placement(tensor);
-    if (!scratch.empty()) pool_.get(place.file)->read(place.offset + offset, scratch);
+    if (scratch.empty()) return scratch;
+    const std::shared_ptr<const File> file = pool_.get(place.file);
+    if (windows_) {
+      const ByteView shown = windows_->show(*file, place.file, place.offset + offset,
+                                            scratch.size(), place.offset + layout_->bytes(tensor));
+      if (!shown.empty()) return shown;
+    }
+    file->read(place.offset + offset, scratch);
     return scratch;
   }
 
-  void check_unchanged() const override { check_sources(); }
+  void check_unchanged() const override {
+    check_sources();
+    if (windows_ && windows_->lost_bytes()) {
+      fail(Code::kIo, "{} shrank or failed while it was being read", quote(path_.string()));
+    }
+  }
 
  private:
   // Leaves them in the order of the layout's files.
@@ -155,11 +170,13 @@ class OpenCheckpoint final : public Checkpoint {
     }
   }
 
+  fs::path path_;
   bool is_single_file_;
   std::vector<Source> sources_;
   std::vector<std::string> left_out_;
   LayoutPtr layout_;
   mutable FilePool pool_;
+  mutable std::optional<FileWindows> windows_;
 };
 
 }  // namespace

@@ -15,6 +15,9 @@ class Checkpoint : public Weights {
     std::optional<std::vector<std::string>> only_files;
     // Fast path: headers that are this layout's are not parsed again.
     LayoutPtr similar;
+    // Fast path: a read may give a view that lasts only until the thread's next read, and whose
+    // bytes count only once check_unchanged has passed.
+    bool brief_views = false;
   };
 
   // Reads the headers and side files. Refuses what is not a whole checkpoint, saying what it is.

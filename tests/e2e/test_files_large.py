@@ -120,3 +120,27 @@ def test_a_source_that_changes_while_it_is_read(here, command, change):
     assert process.stop(signal.SIGCONT) == 1, process.stdout
     assert "source.safetensors" in process.stderr and "while it was being read" in process.stderr
     assert not [*here.root.glob("out"), *here.root.glob(".*"), *here.root.glob("stream/versions/*")]
+
+
+@pytest.mark.parametrize("change", [overwrite, shrink, replace])
+@pytest.mark.parametrize("command", ["diff", "analyze"])
+def test_a_cached_source_that_changes_while_it_is_mapped(here, command, change):
+    source, other = (write_sparse(here / f"{name}.safetensors", 1 << 28, {}) for name in "ab")
+    assert_same(source, other)  # Brings both into the page cache.
+    with source.open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], BLOCK, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("this file system cannot say what is cached")
+    output = ["-o", "out"] if command == "diff" else []
+    process = here.pulse.start(
+        command, other, source, *output, "--threads", "1", wrapper=["nice", "-n", "19"]
+    )
+    maps = Path(f"/proc/{process.popen.pid}/maps")
+    while process.running and source.name not in maps.read_text():
+        time.sleep(0.0002)
+    process.popen.send_signal(signal.SIGSTOP)
+    change(source)
+    assert process.stop(signal.SIGCONT) == 1, process.stdout
+    assert source.name in process.stderr and "while it was being read" in process.stderr
+    assert not [*here.root.glob("out"), *here.root.glob(".*")]
