@@ -25,7 +25,7 @@ from pathlib import Path
 import torch
 from commands import add_program_options, run
 from figures import GB, MB, Figure, MemoryWatch, report, seconds
-from states import mapped, size_of, tensors_of
+from states import State, bytes_of, mapped, size_of, tensors_of
 
 import pulse_rl
 import servers
@@ -102,8 +102,15 @@ def trainer(args: argparse.Namespace, site: Site, sending: list[float]) -> Itera
         yield Figure("memory that the publisher adds", watch.stop() / MB, "MB", None, "its mirror")
 
 
+def read_all(model: State) -> None:
+    for tensor in model.values():
+        if tensor.numel():
+            bytes_of(tensor).max()
+
+
 def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterator[Figure]:
     model = {name: torch.zeros_like(tensor) for name, tensor in mapped(args.checkpoints[0]).items()}
+    torch.set_num_threads(args.threads)
     watch = MemoryWatch()
     with pulse_rl.Subscriber(
         site.stream, target=model, spool=site.folder, threads=args.threads
@@ -124,11 +131,12 @@ def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterat
             yield phase("  download", download, transfer(args, arrival.downloaded_bytes, download))
             yield phase("  verify and stage, beyond the download", stage - download)
             yield phase("  commit, while the engine pauses", commit)
+            yield phase("  a plain read of the model, afterwards", seconds(partial(read_all, model)))
     yield Figure(
         "memory that the subscriber adds", watch.stop() / MB, "MB", None, "beside the model"
     )
     for name, tensor in tensors_of(args.checkpoints[-1]):
-        if not torch.equal(*(t.view(-1).view(torch.uint8) for t in (tensor, model[name]))):
+        if not torch.equal(bytes_of(tensor), bytes_of(model[name])):
             sys.exit(f"the worker's {name} is wrong")
     print("the worker's weights are the last checkpoint's, bit for bit", flush=True)
 
