@@ -40,6 +40,37 @@ HWY_INLINE uint64_t count_group(Classes& block, size_t first_word, size_t group,
 
 using Words = hn::Vec<WordTag>;
 
+#if HWY_TARGET == HWY_AVX2
+
+// The members of `low` among those of `high`, for each word. Two tables put each nibble's count
+// above and below 4, so the sum of their differences needs no addition.
+HWY_INLINE __m256i count_members(const uint64_t* low, Words high) {
+  const ByteTag d;
+  alignas(16) static constexpr std::array<uint8_t, 16> kAbove = {4, 5, 5, 6, 5, 6, 6, 7,
+                                                                 5, 6, 6, 7, 6, 7, 7, 8};
+  alignas(16) static constexpr std::array<uint8_t, 16> kBelow = {4, 3, 3, 2, 3, 2, 2, 1,
+                                                                 3, 2, 2, 1, 2, 1, 1, 0};
+  const Words nibbles = hn::Set(WordTag(), 0x0F0F0F0F0F0F0F0F);
+  const Words masks = pinned(hn::Load(WordTag(), low));
+  const Words first = hn::And(masks, hn::And(high, nibbles));
+  const Words second = hn::And(hn::ShiftRight<4>(masks), hn::And(hn::ShiftRight<4>(high), nibbles));
+  return _mm256_sad_epu8(
+      hn::TableLookupBytes(hn::LoadDup128(d, kAbove.data()), hn::BitCast(d, first)).raw,
+      hn::TableLookupBytes(hn::LoadDup128(d, kBelow.data()), hn::BitCast(d, second)).raw);
+}
+
+// The members in four vectors of words, as 16-bit fields in the words' order.
+HWY_INLINE Words count_fields(const uint64_t* low, const std::array<Words, 4>& high) {
+  const __m256i first =
+      _mm256_packus_epi32(count_members(low, high[0]), count_members(low + 4, high[1]));
+  const __m256i second =
+      _mm256_packus_epi32(count_members(low + 8, high[2]), count_members(low + 12, high[3]));
+  return {_mm256_permutevar8x32_epi32(_mm256_packus_epi32(first, second),
+                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))};
+}
+
+#else
+
 HWY_INLINE auto count_members(const uint64_t* low, Words high) {
   const auto members = hn::And(hn::Load(WordTag(), low), high);
   const hn::RepartitionToNarrow<WordTag> halves;
@@ -62,6 +93,8 @@ HWY_INLINE Words count_fields(const uint64_t* low, const std::array<Words, 4>& h
   return hn::BitCast(
       WordTag(), hn::ConcatEven(fields, hn::BitCast(fields, second), hn::BitCast(fields, first)));
 }
+
+#endif
 
 // Adds to each field those below it in its lane.
 HWY_INLINE Words add_lower_fields(Words fields) {
