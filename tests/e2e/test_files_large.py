@@ -81,6 +81,14 @@ def bytes_read(process):
     return int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
 
 
+def has_mapped(process, path):
+    return path.name in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def has_begun_reading(process, path):
+    return bytes_read(process) >= BLOCK or has_mapped(process, path)
+
+
 def overwrite(path):
     with path.open("r+b") as file:
         file.seek(1000)
@@ -113,7 +121,7 @@ def test_a_source_that_changes_while_it_is_read(here, command, change):
     process = here.pulse.start(
         command, *words[command], "--threads", "1", wrapper=["nice", "-n", "19"]
     )
-    while process.running and bytes_read(process.popen) < BLOCK:
+    while process.running and not has_begun_reading(process.popen, source):
         time.sleep(0.0005)
     process.popen.send_signal(signal.SIGSTOP)
     change(source)
@@ -136,8 +144,7 @@ def test_a_cached_source_that_changes_while_it_is_mapped(here, command, change):
     process = here.pulse.start(
         command, other, source, *output, "--threads", "1", wrapper=["nice", "-n", "19"]
     )
-    maps = Path(f"/proc/{process.popen.pid}/maps")
-    while process.running and source.name not in maps.read_text():
+    while process.running and not has_mapped(process.popen, source):
         time.sleep(0.0002)
     process.popen.send_signal(signal.SIGSTOP)
     change(source)
