@@ -25,7 +25,7 @@ from pathlib import Path
 import torch
 from commands import add_program_options, run
 from figures import GB, MB, Figure, MemoryWatch, report, seconds
-from states import State, bytes_of, mapped, size_of, tensors_of
+from states import bytes_of, mapped, size_of, tensors_of
 
 import pulse_rl
 import servers
@@ -102,15 +102,8 @@ def trainer(args: argparse.Namespace, site: Site, sending: list[float]) -> Itera
         yield Figure("memory that the publisher adds", watch.stop() / MB, "MB", None, "its mirror")
 
 
-def read_all(model: State) -> None:
-    for tensor in model.values():
-        if tensor.numel():
-            bytes_of(tensor).max()
-
-
 def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterator[Figure]:
     model = {name: torch.zeros_like(tensor) for name, tensor in mapped(args.checkpoints[0]).items()}
-    torch.set_num_threads(args.threads)
     watch = MemoryWatch()
     with pulse_rl.Subscriber(
         site.stream, target=model, spool=site.folder, threads=args.threads
@@ -120,6 +113,7 @@ def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterat
             with subscriber.stage(version=version) as update:
                 stage = time.perf_counter() - started
                 commit = seconds(partial(update.apply_to, model))
+                freeing = seconds(update.discard)
             arrival = update.info
             download = arrival.plan_seconds + arrival.download_seconds
             if version == 0:
@@ -131,7 +125,7 @@ def worker(args: argparse.Namespace, site: Site, sending: list[float]) -> Iterat
             yield phase("  download", download, transfer(args, arrival.downloaded_bytes, download))
             yield phase("  verify and stage, beyond the download", stage - download)
             yield phase("  commit, while the engine pauses", commit)
-            yield phase("  a plain read of the model, afterwards", seconds(partial(read_all, model)))
+            yield phase("  afterwards, to free the spool and the changes", freeing)
     yield Figure(
         "memory that the subscriber adds", watch.stop() / MB, "MB", None, "beside the model"
     )

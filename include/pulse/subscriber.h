@@ -104,6 +104,8 @@ class Update {
   void apply_to(std::span<const MutableTensorView> target);
   // Says that the engine now holds this version. Without it the next update is whole.
   void commit();
+  // Ends its use. A committed update frees its spool and changes now, and not at the next `stage`.
+  void discard();
 
  private:
   std::shared_ptr<Impl> impl_;

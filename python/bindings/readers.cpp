@@ -173,7 +173,9 @@ void bind_update(nb::module_& module) {
           "tensor"_a, "other"_a, WithoutGil())
       .def("apply_to", &OpenUpdate::apply_to, "target"_a, WithoutGil())
       .def(
-          "commit", [](Self self) { self.get().commit(); }, WithoutGil());
+          "commit", [](Self self) { self.get().commit(); }, WithoutGil())
+      .def(
+          "discard", [](Self self) { self.get().discard(); }, WithoutGil());
 }
 
 }  // namespace

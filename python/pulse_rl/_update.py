@@ -125,10 +125,11 @@ class Update:
 
     def discard(self) -> None:
         """Ends the update. If the engine may hold a part of it, the subscriber is invalidated."""
-        if self._native is not None and self._session.usable:
+        if (native := self._native) is not None and self._session.usable:
             with self._session.use() as (subscriber, _):
                 if self._iterations_begun and not self._committed:
                     self._writer.invalidate(subscriber)
+                native.discard()
         self._native = None
 
     def __iter__(self) -> Iterator[WholeTensor]:

@@ -8,6 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy_weights import blank, raw, weights
 
@@ -66,6 +67,35 @@ def test_numpy_users_never_import_pytorch(stream):
         print(raw(dict(pulse_rl.Subscriber(stream).stage())) == raw(weights()))
     """
     assert run(script, stream) == "True\n"
+
+
+def open_files_in(folder):
+    paths = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+    return [path for path in paths if Path(path).parent == folder.resolve()]
+
+
+def test_a_cold_starts_spool_is_freed_as_its_update_ends(faulty_s3, tmp_path):
+    stream, _ = faulty_s3
+    spool = tmp_path / "spool"
+    spool.mkdir()
+    trained = {"w": np.random.default_rng(0).integers(0, 256, 40 << 20, np.uint8)}
+    model = {"w": np.zeros_like(trained["w"])}
+    with (
+        pulse_rl.Publisher(stream) as publisher,
+        pulse_rl.Subscriber(stream, target=model, spool=spool) as subscriber,
+    ):
+        publisher.publish(trained).wait()
+        with subscriber.stage() as update:
+            update.apply_to(model)
+            assert open_files_in(spool)
+        assert not open_files_in(spool)
+
+        trained["w"][7] ^= 1
+        publisher.publish(trained).wait()
+        with subscriber.stage() as update:
+            update.apply_to(model)
+        assert update.info.downloaded_bytes < 1 << 20
+    assert np.array_equal(model["w"], trained["w"])
 
 
 def test_publish_returns_before_the_upload_and_skips_steps_if_asked(faulty_s3):

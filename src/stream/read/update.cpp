@@ -146,4 +146,9 @@ void Update::commit() {
   impl_->committed = true;
 }
 
+void Update::discard() {
+  // One that is not committed may be staged again as it is.
+  if (impl_->committed && ::getpid() == impl_->process) impl_->source.reset();
+}
+
 }  // namespace pulse
