@@ -149,8 +149,11 @@ void Outbox::upload_anchor(Upload& upload, const Task& compression,
                            std::span<const std::string> names, const Manifest& manifest,
                            const LayoutPtr& layout) {
   const auto report = [&] {
-    compression.wait(stop_);
     upload.start(anchor_transfers_, [this] { yield_to_patches(); });
+    if (const std::exception_ptr failure = compression.outcome(stop_)) {
+      upload.cancel();
+      std::rethrow_exception(failure);
+    }
     return upload.finish(names);
   };
   ranks_.agree(Ranks::Channel::kAnchor, report, [&](const std::vector<Bytes>& messages) {

@@ -11,6 +11,7 @@ Upload::Upload(Stream stream, Options options, const Cancel& cancel)
       spool_(options_.spool, stream_.access().spool_memory) {}
 
 void Upload::start(Pool& pool, std::function<void()> before_each) {
+  const std::lock_guard lock(starting_);
   pool_ = &pool;
   before_each_ = std::move(before_each);
   for (Object& object : objects_) send(object);
@@ -35,6 +36,7 @@ void Upload::seal() {
   }
   sealed_bytes_ += body.size();
   object.item = spool_.put(std::move(body));
+  const std::lock_guard lock(starting_);
   objects_.push_back(std::move(object));
   if (pool_ != nullptr) send(objects_.back());
 }

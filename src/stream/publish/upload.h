@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "base/pool.h"
 #include "patch/encoder.h"
 #include "stream/objects.h"
@@ -23,7 +25,8 @@ class Upload : public std::enable_shared_from_this<Upload> {
   [[nodiscard]] const std::string& folder() const { return options_.folder; }
   [[nodiscard]] uint64_t bytes() const { return sealed_bytes_; }
 
-  // Objects wait in the spool until this is called. `before_each` may hold one back.
+  // Objects wait in the spool until this is called, which another thread may do while they are
+  // added. `before_each` may hold one back.
   void start(Pool& pool, std::function<void()> before_each = nullptr);
   void add(EncodedGroup group);
   void seal();
@@ -52,6 +55,7 @@ class Upload : public std::enable_shared_from_this<Upload> {
   Options options_;
   Cancel stop_;
   Spool spool_;
+  std::mutex starting_;  // Between `start` and `seal`.
   Pool* pool_ = nullptr;
   std::function<void()> before_each_;
   std::vector<EncodedGroup> open_;
