@@ -1,5 +1,5 @@
 #include "command.h"
-#include "stream/follow/follow.h"
+#include "follow/follow.h"
 #include "stream_arguments.h"
 
 namespace pulse::cli {

@@ -12,7 +12,7 @@ Shard to_shard(const ShardTuple& fields) {
   return {to_info(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
 }
 
-// Forwards to a pulse_rl._sharding.gloo.GlooCollective.
+// Forwards to a pulse_rl._ranks.gloo.GlooCollective.
 class PythonCollective final : public Collective {
  public:
   explicit PythonCollective(const nb::object& object)

@@ -19,8 +19,11 @@ from pulse_rl._errors import (
 )
 from pulse_rl._loco.loco import LoCo
 from pulse_rl._patches import apply, apply_files, diff, diff_files, digest, inspect_patch
-from pulse_rl._publisher import Publisher, Receipt
-from pulse_rl._puller import Puller, pull
+from pulse_rl._publish.publisher import Publisher, Receipt
+from pulse_rl._publish.transforms import BlockFp8, Transform
+from pulse_rl._receive.puller import Puller, pull
+from pulse_rl._receive.subscriber import Subscriber
+from pulse_rl._receive.update import Update
 from pulse_rl._records import (
     Arrival,
     CheckpointInfo,
@@ -34,9 +37,6 @@ from pulse_rl._records import (
     WholeTensor,
 )
 from pulse_rl._streams import collect_garbage, keygen, log, pin, unpin
-from pulse_rl._subscriber import Subscriber
-from pulse_rl._transforms import BlockFp8, Transform
-from pulse_rl._update import Update
 
 __version__ = _core.version()
 

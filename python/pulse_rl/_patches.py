@@ -14,8 +14,8 @@ from pulse_rl._model.casting import Casting
 from pulse_rl._model.source import own_weights, read_source, split_ties
 from pulse_rl._model.weight import Weight, Workspace
 from pulse_rl._options import check_counts
+from pulse_rl._receive.target import target_array
 from pulse_rl._records import CheckpointInfo, Codec, PatchInfo, PathLike, TensorInfo, Weights
-from pulse_rl._target import target_array
 
 Patch = bytes | bytearray | memoryview
 

@@ -6,8 +6,8 @@
 #include "analysis/analysis.h"
 #include "analysis/model_view.h"
 #include "base/fail.h"
+#include "checkpoint/scan.h"
 #include "tensor/file_names.h"
-#include "tensor/folder_scan.h"
 
 namespace pulse {
 namespace {

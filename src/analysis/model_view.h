@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tensor/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 // A checkpoint as it is stored, or as it would be served.
 namespace pulse {

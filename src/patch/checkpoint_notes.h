@@ -1,7 +1,7 @@
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "pulse/patch.h"
-#include "tensor/checkpoint.h"
 
 // What users are told of a checkpoint.
 namespace pulse {

@@ -2,13 +2,13 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "checkpoint/writer.h"
+#include "folder/target_folder.h"
 #include "patch/base_check.h"
 #include "patch/checkpoint_notes.h"
 #include "patch/memory_weights.h"
 #include "patch/patch_file.h"
-#include "tensor/checkpoint_writer.h"
 #include "tensor/file_names.h"
-#include "tensor/target_folder.h"
 
 namespace pulse {
 namespace {

@@ -2,9 +2,9 @@
 // edits reach the index and the groups.
 #include <cstdlib>
 
+#include "checkpoint/checkpoint.h"
 #include "patch/base_check.h"
 #include "patch/patch_file.h"
-#include "tensor/checkpoint.h"
 
 namespace pulse {
 namespace {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "checkpoint/checkpoint.h"
 #include "pulse/error.h"
-#include "tensor/checkpoint.h"
 #include "tensor/safetensors_header.h"
 #include "tensor/shard_index.h"
 

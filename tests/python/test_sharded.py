@@ -15,7 +15,7 @@ from torch_processes import run_ranks
 from torch_weights import Policy, bits, language_model, nudge, pulled_bits, served, stored_bits
 
 import pulse_rl
-from pulse_rl._feeding import Feeder
+from pulse_rl._publish.feeding import Feeder
 
 
 def policy_at(step):

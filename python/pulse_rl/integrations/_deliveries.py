@@ -18,7 +18,7 @@ from pulse_rl._errors import (
     UnsupportedError,
     error_class,
 )
-from pulse_rl._puller import Puller
+from pulse_rl._receive.puller import Puller
 from pulse_rl._records import Arrival, PathLike, VersionInfo
 from pulse_rl._streams import log
 from pulse_rl.integrations._servers import EngineError, Server, VllmServer

@@ -21,7 +21,7 @@ from pulse_rl._errors import (
     WrongBaseError,
 )
 from pulse_rl._options import Trust, check_counts, key_files, wanted_id
-from pulse_rl._puller import Puller
+from pulse_rl._receive.puller import Puller
 from pulse_rl._records import PathLike, VersionInfo
 from pulse_rl.integrations._deliveries import Delivery, FolderDelivery, PluginDelivery, same_version
 from pulse_rl.integrations._servers import (

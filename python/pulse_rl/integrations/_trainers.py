@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from pulse_rl._errors import InvalidArgumentError
-from pulse_rl._publisher import Publisher
+from pulse_rl._publish.publisher import Publisher
 from pulse_rl._records import PathLike
 
 

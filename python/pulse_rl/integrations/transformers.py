@@ -6,7 +6,7 @@ import torch.distributed
 from transformers import TrainerCallback
 
 from pulse_rl._errors import InvalidArgumentError
-from pulse_rl._publisher import Publisher, Receipt
+from pulse_rl._publish.publisher import Publisher, Receipt
 from pulse_rl._records import PathLike
 from pulse_rl.integrations._trainers import PublisherRecipe
 

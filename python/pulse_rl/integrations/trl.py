@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pulse_rl._errors import InvalidArgumentError, TimedOutError, UnsupportedError
-from pulse_rl._publisher import Publisher, Receipt
+from pulse_rl._publish.publisher import Publisher, Receipt
 from pulse_rl._records import PathLike, Tensor
 from pulse_rl.integrations._servers import Client, EngineError, identify
 from pulse_rl.integrations._trainers import PublisherRecipe

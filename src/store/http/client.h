@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "base/bytes.h"
+#include "base/per_process.h"
 #include "pulse/cancel.h"
 #include "store/environment.h"
-#include "store/per_process.h"
 
 namespace pulse {
 

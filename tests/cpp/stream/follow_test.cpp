@@ -1,5 +1,5 @@
 // The follow loop as a library. tests/e2e/test_cli_follow.py covers it as a program.
-#include "stream/follow/follow.h"
+#include "follow/follow.h"
 
 #include "pulse/publisher.h"
 #include "support/testing.h"

@@ -1,7 +1,7 @@
 #include <future>
 
 #include "fixture.h"
-#include "stream/mirror.h"
+#include "holder/mirror.h"
 
 namespace pulse::testing {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/writer.h"
 #include "patch/memory_weights.h"
 #include "support/testing.h"
-#include "tensor/checkpoint.h"
-#include "tensor/checkpoint_writer.h"
 
 namespace pulse {
 

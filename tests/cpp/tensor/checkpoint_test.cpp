@@ -1,4 +1,4 @@
-#include "tensor/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -6,7 +6,7 @@
 #include <csignal>
 #include <thread>
 
-#include "tensor/checkpoint_writer.h"
+#include "checkpoint/writer.h"
 #include "tensor/dtype.h"
 #include "tensor/fixtures.h"
 

@@ -1,12 +1,12 @@
-#include "tensor/target_folder.h"
+#include "folder/target_folder.h"
 
 #include <sys/stat.h>
 
 #include <csignal>
 
+#include "checkpoint/scan.h"
+#include "folder/record.h"
 #include "tensor/fixtures.h"
-#include "tensor/folder_record.h"
-#include "tensor/folder_scan.h"
 
 namespace pulse::testing {
 namespace {

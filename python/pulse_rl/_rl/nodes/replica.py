@@ -9,10 +9,10 @@ import torch
 import pulse_rl
 from pulse_rl._errors import CorruptError, NotFoundError
 from pulse_rl._model.source import target_layouts
+from pulse_rl._receive.target import lacking
 from pulse_rl._rl.nodes.config import Config
 from pulse_rl._rl.nodes.windows import Window
 from pulse_rl._rl.policy import Policy
-from pulse_rl._target import lacking
 
 
 @dataclass

@@ -23,8 +23,8 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, rel
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._receive.update import Update
 from pulse_rl._records import SparseChange, TensorInfo
-from pulse_rl._update import Update
 from pulse_rl.integrations._servers import EngineError
 from pulse_rl.integrations.vllm._checksum import checksum
 from pulse_rl.integrations.vllm._staging import Changes, Staged

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from pulse_rl._errors import CancelledError
+from pulse_rl._receive.subscriber import Subscriber
+from pulse_rl._receive.update import Update
 from pulse_rl._records import SparseChange
-from pulse_rl._subscriber import Subscriber
-from pulse_rl._update import Update
 from pulse_rl.integrations._deliveries import refuse_adapter
 
 # The caller has seen the version, but this machine's view of the store may lag.

@@ -1,0 +1,141 @@
+#include "follow/courier.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/file.h"
+#include "follow/shell_command.h"
+
+namespace pulse {
+namespace {
+
+using State = FollowerStatus::State;
+
+// With no trailing slash. Links stay unresolved, for the folder may be one that is swapped.
+fs::path absolute_name(const fs::path& path) {
+  fs::path name;
+  for (const fs::path& part : fs::absolute(path)) {
+    if (!part.empty() && part != ".") name /= part;
+  }
+  return name;
+}
+
+bool is_inside(const fs::path& file, const fs::path& folder) {
+  std::error_code unreadable;  // Whoever opens them reports it better.
+  const fs::path inner = fs::weakly_canonical(absolute_name(file), unreadable);
+  const fs::path outer = fs::weakly_canonical(folder, unreadable);
+  return !outer.empty() &&
+         std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
+}  // namespace
+
+Courier::Courier(Stream stream, const fs::path& folder, DeliveryOptions options, Cancel cancel)
+    : stream_(std::move(stream)),
+      folder_(absolute_name(folder)),
+      options_(std::move(options)),
+      cancel_(std::move(cancel)) {
+  if (options_.status_file.empty()) return;
+  if (is_inside(options_.status_file, folder_)) {
+    fail(Code::kInvalidArgument,
+         "the status file {} is inside the pulled folder, which each version replaces; put it "
+         "elsewhere",
+         quote(options_.status_file.string()));
+  }
+  status_file_.emplace(absolute_name(options_.status_file), options_.reader.observer);
+}
+
+void Courier::pull() {
+  if (!puller_) puller_.emplace(stream_, folder_, options_.reader);
+  std::optional<Arrival> arrival;
+  try {
+    arrival = puller_->pull(options_.selector, cancel_);
+  } catch (const Error&) {
+    status_.newest_version = puller_->newest_version();
+    throw;
+  }
+  status_.newest_version = puller_->newest_version();
+  status_.checked = std::chrono::system_clock::now();
+  if (arrival) {
+    status_.folder_version = arrival->info.version;
+    pending_ = std::move(arrival);
+    write_status();
+  } else if (!pending_ && status_.failures > 0) {
+    status_.failures = 0;
+    status_.state = State::kFollowing;
+    write_status();
+  } else if (status_file_) {
+    status_file_->stage(status_);
+  }
+}
+
+void Courier::recall() {
+  const Selector& selector = options_.selector;
+  std::optional<Arrival> found =
+      selector.step || selector.pin ? std::nullopt : puller_->recall(cancel_);
+  if (!found || selector.version.value_or(found->info.version) != found->info.version) return;
+  status_.folder_version = found->info.version;
+  pending_ = std::move(found);
+}
+
+Delivery Courier::hand_over() {
+  Delivery delivery{.arrival = pending_.value()};
+  if (!options_.command.empty()) {
+    const VersionInfo& info = delivery.arrival.info;
+    const auto start = std::chrono::steady_clock::now();
+    // An engine whose reload failed may hold anything. The file shows this only on a failure.
+    status_.ready = false;
+    with_context(fmt::format("version {}", info.version), [&] {
+      run_shell_command(options_.command,
+                        {{"PULSE_VERSION", std::to_string(info.version)},
+                         {"PULSE_STEP", std::to_string(info.step)},
+                         {"PULSE_PATH", folder_.string()},
+                         {"PULSE_DIGEST", info.digest},
+                         {"PULSE_STREAM_ID", info.stream_id}},
+                        options_.command_timeout, cancel_);
+    });
+    delivery.command = std::chrono::steady_clock::now() - start;
+  }
+  status_.delivered = std::exchange(pending_, std::nullopt);
+  status_.ready = true;
+  status_.failures = 0;
+  status_.state = State::kFollowing;
+  write_status();
+  return delivery;
+}
+
+void Courier::record_retry(const Error& error) {
+  record_failure(State::kRetrying, error.code(), error.what());
+}
+
+void Courier::supervise(const std::function<void()>& work) {
+  try {
+    work();
+    status_.state = State::kFinished;
+    write_status();
+  } catch (const std::exception& thrown) {
+    const auto* error = dynamic_cast<const Error*>(&thrown);
+    const Code code = error != nullptr ? error->code() : Code::kIo;
+    status_.ready = false;
+    if (code == Code::kCancelled) {
+      status_.state = State::kStopped;
+      write_status();
+    } else {
+      record_failure(State::kFailed, code, thrown.what());
+    }
+    throw;
+  }
+}
+
+void Courier::record_failure(State state, Code code, const std::string& message) {
+  status_.state = state;
+  ++status_.failures;
+  status_.last_error = {code, message, std::chrono::system_clock::now()};
+  write_status();
+}
+
+void Courier::write_status() {
+  if (status_file_) status_file_->write(status_);
+}
+
+}  // namespace pulse

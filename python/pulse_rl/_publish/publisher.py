@@ -1,0 +1,280 @@
+"""The trainer's side of a stream."""
+
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from pulse_rl import _core
+from pulse_rl._arrays.staging import Staging
+from pulse_rl._errors import InvalidArgumentError, PulseError
+from pulse_rl._model.casting import Casting, ServingDtype
+from pulse_rl._model.side_files import Files, read_files
+from pulse_rl._options import check_counts
+from pulse_rl._publish.sending import Request, Sender
+from pulse_rl._publish.transforms import TransformFunction
+from pulse_rl._ranks.team import Team, join_team
+from pulse_rl._records import Codec, PathLike, Retention, VersionInfo, Weights
+from pulse_rl._session import Session
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.nn import Module
+
+# As in typeshed: spares a check for None to the many callers who never ask to skip.
+MaybeNone: TypeAlias = Any
+
+_logger = logging.getLogger("pulse_rl")
+
+# How long uploads may go on after Ctrl-C, and after an exception on a rank of a sharded trainer,
+# whose peers may never come to close.
+_INTERRUPT_GRACE_SECONDS = 1.0
+_RANK_GRACE_SECONDS = 30.0
+
+
+class Receipt:
+    """A version whose weights have been read. It may outlive its publisher."""
+
+    def __init__(self, native: _core.Receipt) -> None:
+        self._native = native
+        self._process = os.getpid()
+        self.info = VersionInfo(**native.info())  # `bytes` and `time` are final after `wait`.
+        self.version = self.info.version
+        self.step = self.info.step
+        self.digest = self.info.digest
+        self.encode_seconds = native.encode_seconds()
+        self.starts_anchor = native.starts_anchor()
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._native.done()
+
+    def wait(self, timeout: float | None = None) -> VersionInfo:
+        """Returns once readers can see the version, or raises why they will not."""
+        check_counts(timeout=timeout)
+        if os.getpid() != self._process:
+            raise InvalidArgumentError("this receipt was made before a fork")
+        self.info = VersionInfo(**self._native.wait(timeout))
+        return self.info
+
+    def __repr__(self) -> str:
+        return f"Receipt(version={self.version}, step={self.step})"
+
+
+class Publisher:
+    """Writes versions of a model to a stream, building on its newest.
+
+    Calls return once the weights are read; uploads go on behind. A failure there is raised by the
+    next call or by `close`, which also runs at exit. It keeps one copy of the served weights.
+
+    Args:
+        stream: A folder or s3://bucket/prefix.
+        key: A file from `keygen`, to sign with.
+        dtype: What weights are cast to. "auto" casts a module of F32 master weights to BF16, and
+            nothing else; None never casts. A module's buffers and F32 layers are never cast.
+        keep_dtype: Shell patterns for other names that are not cast.
+        transform: Maps each (name, tensor), after the cast, to those that the engine loads.
+        side_files: A checkpoint folder, a tokenizer, {name: bytes or path}, or a list of
+            those. A transformers or PEFT model brings its own configuration.
+        merge_adapters: Publish a PEFT model merged, where the default is its adapter alone.
+        group: The ranks of a sharded trainer, each of which makes the same calls.
+        group_timeout: Seconds that a rank waits for the others to join a call.
+        anchor_every: Versions between full copies. 0 goes by the bytes sent since the last.
+        retention: The policy to record in the stream. None keeps the one that it has.
+        collect_garbage: Enforce the policy in the background.
+        state: A folder that keeps the copy of the weights across restarts, in place of memory.
+        spool: A folder for uploads that wait.
+        max_pending: Versions that may wait for the store before `publish` blocks.
+        skip_when_behind: Skip a step in place of blocking.
+        takeover: Build on another writer's version, where that would raise FencedError.
+        single_writer: Vouches for a store that ignores conditional writes.
+        sha256: Also store the SHA-256 of all weights, which readers check.
+        buffer_bytes: The host buffer that tensors cross when they are cast, strided or on a GPU.
+        threads: 0 is one for each core, up to 16.
+        transfers: Objects that move at once.
+    """
+
+    def __init__(
+        self,
+        stream: PathLike,
+        *,
+        key: PathLike | None = None,
+        codec: Codec = "context",
+        dtype: ServingDtype = "auto",
+        keep_dtype: str | list[str] | tuple[str, ...] = (),
+        transform: TransformFunction | None = None,
+        side_files: Files = (),
+        merge_adapters: bool = False,
+        group: "ProcessGroup | None" = None,
+        group_timeout: float = 1800.0,
+        anchor_every: int = 0,
+        retention: Retention | None = None,
+        collect_garbage: bool = False,
+        state: PathLike | None = None,
+        spool: PathLike | None = None,
+        max_pending: int = 2,
+        skip_when_behind: bool = False,
+        takeover: bool = False,
+        single_writer: bool = False,
+        sha256: bool = False,
+        buffer_bytes: int = 64 << 20,
+        threads: int = 0,
+        transfers: int = 8,
+    ) -> None:
+        check_counts(
+            anchor_every=anchor_every, max_pending=max_pending, threads=threads, transfers=transfers
+        )
+        casting = Casting(dtype, keep_dtype)
+        staging = Staging(buffer_bytes)
+        files = read_files(side_files)
+        team = join_team(group, group_timeout)
+        native = _core.Publisher(
+            _core.Stream(os.fspath(stream), transfers),
+            codec=codec,
+            sha256=sha256,
+            key=key,
+            anchor_every=anchor_every,
+            retention=None if retention is None else (retention.versions, retention.anchors),
+            collect_garbage=collect_garbage,
+            state=state,
+            spool=spool,
+            takeover=takeover,
+            single_writer=single_writer,
+            max_pending=max_pending,
+            skip_when_behind=skip_when_behind,
+            collective=team.collective,
+            threads=threads,
+        )
+        self._session = Session("publisher", native)
+        self._team = team
+        self._sender = Sender(casting, transform, files, merge_adapters, staging, team)
+        # Unlike atexit, this also runs when a multiprocessing child ends, and never after a fork.
+        self._finalizer = multiprocessing.util.Finalize(
+            self, _close_unattended, (self._session, team), exitpriority=0
+        )
+
+    def publish(
+        self,
+        weights: Weights,
+        *,
+        step: int | None = None,
+        metadata: Mapping[str, object] | None = None,
+        like: "Module | None" = None,
+        aliases: Mapping[str, str] | None = None,
+        anchor: bool = False,
+        full: bool = False,
+    ) -> Receipt | MaybeNone:
+        """Reads a module, a state dict or an iterator of (name, tensor) as the next version.
+
+        An iterator is always drained, and may reuse a tensor's memory for the next. Returns None
+        only if `skip_when_behind` skipped the step.
+
+        Args:
+            step: The version's label; by default the last one plus one.
+            metadata: Stored with the version, as text.
+            like: The module whose parameters an iterator exports. The version is then the one that
+                the module would give: its casts, ties, buffers, checkpoint names and configuration.
+            aliases: Tied names, each to the name that holds its bytes. Only an iterator needs it.
+            anchor: Upload a full copy as well.
+            full: Upload a full copy and no patch.
+        """
+        version = _version_options(step, metadata, anchor, full)
+        request = Request(weights, like, aliases or {}, version)
+        with self._session.use() as (native, cancel):
+            receipt = self._sender.send(native, request, cancel)
+        return None if receipt is None else Receipt(receipt)
+
+    def publish_checkpoint(
+        self,
+        checkpoint: PathLike,
+        *,
+        step: int | None = None,
+        metadata: Mapping[str, object] | None = None,
+        anchor: bool = False,
+        full: bool = False,
+    ) -> Receipt:
+        """Publishes a safetensors file or folder byte for byte, and waits for the commit."""
+        if self._team.collective is not None:
+            raise InvalidArgumentError("publish a checkpoint from a publisher that has no group")
+        version = _version_options(step, metadata, anchor, full)
+        with self._session.use() as (native, cancel):
+            return Receipt(native.publish_checkpoint(checkpoint, version, cancel))
+
+    def flush(self) -> None:
+        """Waits for every upload, and raises a failure that no call has raised yet."""
+        with self._session.use() as (native, cancel):
+            self._team.meet("flush", cancel)
+            native.flush(cancel)
+
+    def close(self) -> None:
+        """Flushes, and frees the copy of the weights. Ctrl-C drops what is not yet committed."""
+        self._finalizer.cancel()
+        self._sender.staging.release()
+        _close(self._session, self._team, grace=None)
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._finalizer.cancel()
+            _close_after(error, self._session, self._team)
+
+
+def _version_options(
+    step: int | None, metadata: Mapping[str, object] | None, anchor: bool, full: bool
+) -> _core.VersionOptions:
+    check_counts(step=step)
+    text = {name: str(value) for name, value in (metadata or {}).items()}
+    return _core.VersionOptions(step, text, anchor, full)
+
+
+def _close(session: Session[_core.Publisher], team: Team, grace: float | None) -> None:
+    if not session.usable:
+        return
+    try:
+        with session.use() as (native, cancel):
+            if grace is not None:
+                cancel.cancel_after(grace)
+            try:
+                team.meet("close", cancel)
+            except BaseException:
+                cancel.cancel()
+                with suppress(PulseError):
+                    native.close(cancel)
+                raise
+            native.close(cancel)
+    finally:
+        session.close()
+        team.leave()
+
+
+def _close_after(
+    error: BaseException | None, session: Session[_core.Publisher], team: Team
+) -> None:
+    """Closes where a new exception would hide `error`, or have no one to catch it."""
+    grace = None
+    if isinstance(error, KeyboardInterrupt):
+        grace = _INTERRUPT_GRACE_SECONDS
+    elif error is not None and team.collective is not None:
+        grace = _RANK_GRACE_SECONDS
+    try:
+        _close(session, team, grace)
+    except PulseError as failure:
+        _logger.error("the publisher closed with versions that may be unpublished: %s", failure)
+
+
+def _close_unattended(session: Session[_core.Publisher], team: Team) -> None:
+    """Closes a publisher that was dropped, or is still open at exit."""
+    if threading.current_thread() is not threading.main_thread():
+        # The garbage collector may be running on a thread that closing waits for.
+        threading.Thread(target=_close_after, args=(None, session, team), daemon=False).start()
+        return
+    script_is_ending = multiprocessing.util.is_exiting() and not hasattr(sys, "ps1")
+    _close_after(getattr(sys, "last_value", None) if script_is_ending else None, session, team)

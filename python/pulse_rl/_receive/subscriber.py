@@ -1,0 +1,143 @@
+"""The inference worker's side of a stream."""
+
+import os
+from functools import partial
+from typing import get_args
+
+from pulse_rl import _core
+from pulse_rl._errors import InvalidArgumentError, TimedOutError
+from pulse_rl._options import Trust, check_counts, key_files, selector, wanted_id
+from pulse_rl._receive.update import Update
+from pulse_rl._receive.writing import Base, Writer
+from pulse_rl._records import PathLike, Weights
+from pulse_rl._session import Session
+
+
+class Subscriber:
+    """Follows a stream for an engine that keeps serving while the next version is staged.
+
+    Patches are decoded against a base: by default a mirror, which is one copy of the weights.
+
+    Args:
+        stream: A folder, s3://bucket/prefix or an http(s) address.
+        trust: Files of public keys. If given, only what one of them signed is accepted.
+        stream_id: If given, only this stream is accepted.
+        base: "mirror", or "target" if there is one. With "none" the stream must use a `values`
+            codec, and digests go unchecked.
+        target: A module or state dict to use as the base, so that no mirror is kept.
+        mirror: A folder that keeps the mirror across restarts, in place of memory.
+        seed: A local checkpoint of some version, to start from in place of an anchor.
+        accept_new_stream: Start again from a stream that was recreated or rolled back.
+        poll: Seconds between looks at the store.
+        spool: A folder for downloads.
+        stage_bytes: The most memory for decoded changes, past which tensors come whole. 0 is 5% of
+            the model, and at least 128 MiB.
+        threads: 0 is one for each core, up to 16.
+        transfers: Objects that move at once.
+    """
+
+    def __init__(
+        self,
+        stream: PathLike,
+        *,
+        trust: Trust = None,
+        stream_id: str | None = None,
+        base: Base | None = None,
+        target: "Weights | None" = None,
+        mirror: PathLike | None = None,
+        seed: PathLike | None = None,
+        accept_new_stream: bool = False,
+        poll: float = 0.25,
+        spool: PathLike | None = None,
+        stage_bytes: int = 0,
+        threads: int = 0,
+        transfers: int = 8,
+    ) -> None:
+        check_counts(poll=poll, stage_bytes=stage_bytes, threads=threads, transfers=transfers)
+        base = _choose_base(base, target, mirror)
+        self._writer = Writer(base, target)
+        native = _core.Subscriber(
+            _core.Stream(os.fspath(stream), transfers),
+            _core.ReaderOptions(
+                key_files(trust), wanted_id(stream_id), accept_new_stream, seed, threads
+            ),
+            base=base,
+            mirror=mirror,
+            spool=spool,
+            poll=poll,
+            stage_bytes=stage_bytes,
+        )
+        self._session = Session("subscriber", native)
+        self._update: Update | None = None
+
+    def stage(
+        self,
+        *,
+        version: int | None = None,
+        step: int | None = None,
+        pin: str | None = None,
+        timeout: float | None = None,
+    ) -> Update:
+        """Waits for the chosen version, or for any newer than the last committed, then downloads
+        and proves it. It writes to no model, and ends the previous update.
+
+        Raises TimedOutError if none appears within `timeout` seconds; 0 looks once.
+        """
+        check_counts(timeout=timeout)
+        choice = selector(version, step, pin)
+        with self._session.use() as (native, cancel):
+            self._end_update()
+            staged = self._writer.stage(
+                native, partial(native.stage, choice, timeout, cancel=cancel)
+            )
+            if staged is None:
+                raise TimedOutError(f"the version to stage did not appear within {timeout} s")
+            self._update = Update(staged, self._session, self._writer)
+            return self._update
+
+    @property
+    def version(self) -> int | None:
+        """The version that the engine holds. While it is None the engine must not serve: before
+        the first commit, after a failed write, and after `invalidate`. It never blocks.
+        """
+        return self._writer.version
+
+    def invalidate(self) -> None:
+        """Says that the engine lost or reloaded its weights. The next `stage` does not wait for a
+        newer version, and gives every tensor whole.
+        """
+        with self._session.use() as (native, _):
+            self._end_update()
+            self._writer.invalidate(native)
+
+    def close(self) -> None:
+        """Frees the mirror. Stops a `stage` that another thread is in, with CancelledError."""
+        self._session.close()
+        self._end_update()
+
+    def __enter__(self) -> "Subscriber":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _end_update(self) -> None:
+        if self._update is not None:
+            self._update.discard()
+            self._update = None
+
+
+def _choose_base(base: Base | None, target: object, mirror: object) -> Base:
+    if base is None:
+        base = "mirror" if target is None else "target"
+    if base not in get_args(Base):
+        raise InvalidArgumentError(f'base is "mirror", "target" or "none", not {base!r}')
+    if not isinstance(mirror, str | os.PathLike | None):
+        raise InvalidArgumentError(f'mirror is a folder, not {mirror!r}; base="none" keeps none')
+    if target is not None and mirror is not None:
+        raise InvalidArgumentError("a subscriber has a target or a mirror, not both")
+    if (base == "target") != (target is not None):
+        raise InvalidArgumentError('base="target" needs a target, and no other base takes one')
+    if base == "none" and mirror is not None:
+        raise InvalidArgumentError('base="none" keeps no mirror, so give it no folder')
+    return base

@@ -1,0 +1,190 @@
+#include "folder/target_folder.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "checkpoint/file_pool.h"
+#include "folder/record.h"
+#include "folder/swap.h"
+#include "folder/tools.h"
+#include "tensor/file_names.h"
+
+namespace pulse {
+namespace {
+
+using Notes = std::map<std::string, std::string>;
+
+constexpr std::string_view kLock = "lock";
+constexpr std::string_view kScratch = "scratch";
+
+bool is_writable(const fs::path& path) {
+  return ::faccessat(AT_FDCWD, path.c_str(), W_OK | X_OK, AT_EACCESS) == 0;
+}
+
+fs::path replaceable_folder(const fs::path& given) {
+  if (given.empty()) fail(Code::kInvalidArgument, "the folder's name is empty");
+  fs::path path = FolderSwap::resolve(given);
+  const std::string name = quote(path.string());
+  std::error_code absent;
+  const fs::file_status status = fs::status(path, absent);
+  if (fs::exists(status) && !fs::is_directory(status)) {
+    fail(Code::kInvalidArgument, "{} is not a folder", name);
+  }
+  make_folders(path.parent_path());
+  const bool exists = fs::exists(status);
+  if (!is_writable(exists ? path : path.parent_path())) fail_errno("write", path);
+  if (exists && (is_mount_point(path) || !is_writable(path.parent_path()))) {
+    fail(Code::kIo, "{} {}, so it cannot be replaced in one step; use a subfolder, such as {}",
+         name, is_mount_point(path) ? "is a mount point" : "is in a folder that cannot be written",
+         quote((path / "model").string()));
+  }
+  return path;
+}
+
+File take_lock(const fs::path& work, const fs::path& target) {
+  // A process that is leaving removes the lock and its folder, perhaps between any two steps here.
+  for (int tries_left = 20;; --tries_left) {
+    try {
+      if (::mkdir(work.c_str(), ACCESSPERMS) != 0 && errno != EEXIST) fail_errno("create", work);
+      File lock = File::open_or_create(work / kLock);
+      if (!lock.try_lock()) break;
+      const std::optional<FileStamp> named = stamp_at(work / kLock);
+      if (named && named->inode == lock.stamp().inode) return lock;
+      if (tries_left == 0) break;
+    } catch (const Error& error) {
+      if (error.code() != Code::kNotFound || tries_left == 0) throw;
+    }
+  }
+  fail(Code::kIo, "{} is in use by another PULSE process; stop that one, or use another folder",
+       quote(target.string()));
+}
+
+class OpenTargetFolder final : public TargetFolder {
+ public:
+  OpenTargetFolder(const fs::path& given, const Simulation& simulation)
+      : path_(replaceable_folder(given)),
+        work_(path_.parent_path() / ("." + path_.filename().string() + ".pulse")),
+        lock_(take_lock(work_, path_)),
+        swap_(path_, work_, simulation) {
+    swap_.settle();
+  }
+  OpenTargetFolder(const OpenTargetFolder&) = delete;
+  OpenTargetFolder& operator=(const OpenTargetFolder&) = delete;
+
+  ~OpenTargetFolder() override {
+    // A forked child shares the lock, but what is staged is its parent's.
+    if (::getpid() != owner_) return;
+    try {
+      swap_.settle();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next open reports it.
+    }
+    ::rmdir((work_ / kScratch).c_str());
+    ::unlink((work_ / kLock).c_str());
+    // NFS keeps a name for a deleted file until it is closed.
+    { const File closing = std::move(lock_); }
+    ::rmdir(work_.c_str());
+  }
+
+  [[nodiscard]] const fs::path& path() const override { return path_; }
+
+  [[nodiscard]] std::optional<Record> record() const override {
+    std::optional<FolderRecord> stored = FolderRecord::read(path_);
+    if (!stored) return std::nullopt;
+    Record found{{}, std::move(stored->notes)};
+    for (const auto& file : stored->files) found.files.push_back(file.first);
+    return found;
+  }
+
+  [[nodiscard]] bool looks_intact() const override {
+    const std::optional<FolderRecord> stored = FolderRecord::read(path_);
+    return stored && std::all_of(stored->files.begin(), stored->files.end(), [&](const auto& file) {
+             return stamp_at(path_ / file.first) == file.second;
+           });
+  }
+
+  void adopt(const Layout& layout, const Notes& notes) override {
+    const Bytes encoded = FolderRecord::take(path_, layout.files(), notes).encode();
+    const Record previous = record().value_or(Record{});
+    for (const std::string& file : previous.files) {
+      if (layout.find_file(file) == nullptr) remove_own_file(file);
+    }
+    // Written beside the folder, so that a kill leaves no litter in it.
+    replace_file(work_ / kRecordName, encoded, Durability::kSurvivesProcess);
+    move_entry(work_ / kRecordName, path_ / kRecordName);
+  }
+
+  void claim(const Layout& layout) override {
+    for (const FileEntry& file : layout.files()) claimed_.insert(file.path);
+  }
+
+  fs::path scratch() override {
+    make_folders(work_ / kScratch);
+    return work_ / kScratch;
+  }
+
+  fs::path stage(const Layout& layout, Unrecorded unrecorded) override {
+    staging_.reset();
+    swap_.settle();
+    plan_replacement(path_, layout.files(), claimed_, unrecorded);
+    make_folders(swap_.staged());
+    // Now, so that new files inherit the group and access lists that they would in the target.
+    copy_folder_attributes(path_ / "", swap_.staged());
+    staging_ = Staging{layout.files(), unrecorded};
+    return swap_.staged();
+  }
+
+  void commit(const std::optional<Notes>& notes) override {
+    if (!staging_) fail(Code::kInvalidArgument, "nothing is staged for {}", quote(path_.string()));
+    const Staging staging = *std::exchange(staging_, std::nullopt);
+    try {
+      const FolderRecord next =
+          FolderRecord::take(swap_.staged(), staging.files, notes.value_or(Notes{}));
+      if (notes) {
+        replace_file(swap_.staged() / kRecordName, next.encode(), Durability::kSurvivesProcess);
+      }
+      // Planned afresh: the user may have added files while the weights were being written.
+      swap_.swap(plan_replacement(path_, staging.files, claimed_, staging.unrecorded),
+                 notes.has_value());
+      claimed_.clear();
+    } catch (const Error&) {
+      swap_.settle();
+      throw;
+    }
+  }
+
+ private:
+  struct Staging {
+    std::vector<FileEntry> files;
+    Unrecorded unrecorded;
+  };
+
+  // Never through a link to a folder, whose files are not ours.
+  void remove_own_file(const fs::path& file) const {
+    for (fs::path above = file.parent_path(); !above.empty(); above = above.parent_path()) {
+      if (!is_real_folder(path_ / above)) return;
+    }
+    if (!is_real_folder(path_ / file)) remove_file(path_ / file);
+  }
+
+  fs::path path_;
+  fs::path work_;
+  File lock_;
+  FolderSwap swap_;
+  pid_t owner_ = ::getpid();
+  std::set<std::string> claimed_;
+  std::optional<Staging> staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<TargetFolder> TargetFolder::open(const fs::path& path) { return open(path, {}); }
+
+std::unique_ptr<TargetFolder> TargetFolder::open(const fs::path& path,
+                                                 const Simulation& simulation) {
+  return std::make_unique<OpenTargetFolder>(path, simulation);
+}
+
+}  // namespace pulse

@@ -1,0 +1,277 @@
+#include <unistd.h>
+
+#include "patch/memory_weights.h"
+#include "publish/shards.h"
+#include "publish/state.h"
+#include "stream/wire.h"
+
+namespace pulse {
+namespace {
+
+// What the leader tells every rank of a version that has been read.
+struct Outcome {
+  State state;
+  ChangeCounts counts;
+  uint64_t bytes = 0;
+};
+
+uint64_t total_bytes(const std::optional<std::vector<Shard>>& shards) {
+  uint64_t total = 0;
+  if (!shards) return total;
+  for (const Shard& shard : *shards) total += shard.end - shard.begin;
+  return total;
+}
+
+void merge_aliases(Aliases& all, const Aliases& more) {
+  for (const auto& [name, target] : more) {
+    if (all.try_emplace(name, target).first->second == target) continue;
+    fail(Code::kInvalidArgument, "the ranks disagree on what {} is tied to", quote(name));
+  }
+}
+
+}  // namespace
+
+Draft::Impl::Impl(std::shared_ptr<Publisher::Impl> owner, Plan agreed, VersionOptions given,
+                  std::optional<std::vector<Shard>> declared, const Cancel& token)
+    : publisher_(std::move(owner)),
+      plan_(std::move(agreed)),
+      version_(std::move(given)),
+      shards_(std::move(declared)),
+      cancel_(token),
+      full_(plan_.action == Plan::Action::kFull),
+      base_layout_(full_ ? nullptr : publisher_->mirror->label()->layout),
+      upload_(publisher_->outbox.new_upload(plan_.folder, full_)),
+      encoder_(full_ ? Codec::kDense : publisher_->options.codec,
+               {publisher_->options.threads, token, publisher_->options.observer},
+               total_bytes(shards_),
+               [this](EncodedGroup group) { upload_->add(std::move(group)); }) {
+  publisher_->drafting = true;
+}
+
+void Draft::Impl::check_open() const {
+  if (ended_ || publisher_->closed || ::getpid() != publisher_->process) {
+    fail(Code::kInvalidArgument,
+         "this version has ended, or its publisher is closed or another process's");
+  }
+}
+
+void Draft::Impl::take_mirror() {
+  if (has_mirror_) return;
+  publisher_->outbox.release_mirror(cancel_);
+  publisher_->mirror->unsettle();
+  publisher_->may_restore = false;
+  has_mirror_ = true;
+  if (shards_) fit_mirror(*publisher_->mirror, *shards_);
+}
+
+size_t Draft::Impl::accept(const Input& input) {
+  const Shard& shard = *input.shard;
+  check_shard(shard);
+  const auto [found, is_new] = numbers_.try_emplace(shard.info.name, tensors_.size());
+  if (is_new) tensors_.push_back({shard, shard.begin});
+  Progress& progress = tensors_[found->second];
+  if (progress.shard.info != shard.info || progress.shard.begin != shard.begin ||
+      progress.shard.end != shard.end || (!is_new && input.offset < progress.next)) {
+    fail(Code::kInvalidArgument, "tensor {} is given twice", quote(shard.info.name));
+  }
+  if (input.offset != progress.next || input.bytes > shard.end - progress.next ||
+      input.bytes % element_bytes(shard.info.dtype) != 0) {
+    fail(Code::kInvalidArgument,
+         "a piece of tensor {} has {} bytes from offset {}, where whole elements from {} up to {} "
+         "are due",
+         quote(shard.info.name), input.bytes, input.offset, progress.next, shard.end);
+  }
+  progress.next += input.bytes;
+  return found->second;
+}
+
+void Draft::Impl::add(std::span<const Input> inputs) {
+  check_open();
+  if (failure_) std::rethrow_exception(failure_);
+  try {
+    std::vector<size_t> numbers;
+    for (const Input& input : inputs) numbers.push_back(accept(input));
+    take_mirror();
+    Mirror& mirror = *publisher_->mirror;
+    std::vector<Segment> segments;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Progress& progress = tensors_[numbers[i]];
+      const auto& [info, begin, end] = progress.shard;
+      if (progress.slot == nullptr) {
+        progress.has_base = !full_ && mirror.find(info, begin, end) != nullptr;
+        progress.slot = &mirror.place(info, begin, end);
+      }
+      const Input& input = inputs[i];
+      const MutableByteView held = progress.slot->bytes();
+      segments.push_back({{numbers[i], input.offset, input.offset + input.bytes},
+                          info.dtype,
+                          input.read,
+                          progress.has_base ? reader_of(held, begin) : nullptr,
+                          held.data() + (input.offset - begin)});
+    }
+    encoder_.add(segments);
+  } catch (...) {
+    failure_ = std::current_exception();
+    throw;
+  }
+}
+
+Bytes Draft::Impl::report(const Packaging& packaging) {
+  if (failure_) std::rethrow_exception(failure_);
+  if (tensors_.empty() && publisher_->ranks.alone() && !has_mirror_ && !shards_) {
+    fail(Code::kInvalidArgument, "there are no tensors to publish");
+  }
+  take_mirror();
+  const PatchEncoder::Totals totals = encoder_.finish();
+  upload_->seal();
+  const std::vector<uint64_t> before = range_crcs(totals.before, tensors_.size());
+  const std::vector<uint64_t> after = range_crcs(totals.after, tensors_.size());
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    const Progress& progress = tensors_[i];
+    const std::string& name = progress.shard.info.name;
+    if (progress.next != progress.shard.end) {
+      fail(Code::kInvalidArgument, "byte {} of tensor {} was never given", progress.next,
+           quote(name));
+    }
+    if (progress.has_base && before[i] != progress.slot->crc) {
+      fail(Code::kCorrupt,
+           "the mirror's copy of tensor {} has changed, or the tensor did while it was last "
+           "read; the next version will be full",
+           quote(name));
+    }
+    progress.slot->crc = after[i];
+  }
+  Mirror& mirror = *publisher_->mirror;
+  mirror.drop_unless([&](const Mirror::Slot& slot) { return numbers_.contains(slot.info.name); });
+
+  ByteWriter out;
+  write_slots(out, mirror.slots());
+  write_texts(out, packaging.aliases);
+  out.varint(totals.changed);
+  out.varint(upload_->bytes());
+  return out.take();
+}
+
+Bytes Draft::Impl::decide(const std::vector<Bytes>& messages, const Packaging& packaging,
+                          Outgoing& outgoing) {
+  ShardTable table;
+  Aliases aliases;
+  Outcome outcome;
+  for (const Bytes& message : messages) {
+    ByteReader in(message, "a rank's shards");
+    table.read(in);
+    merge_aliases(aliases, read_texts(in));
+    outcome.counts.changed += in.varint();
+    outcome.bytes += in.varint();
+  }
+  if (!outgoing.layout)
+    outgoing.layout = publisher_->standard_layout(table.tensors(), aliases, packaging);
+  const Layout& layout = *outgoing.layout;
+  outcome.state = {table.digest(layout), layout.files_digest()};
+  outcome.counts = count_changes(layout, outcome.counts.changed);
+
+  const PublisherOptions& options = publisher_->options;
+  const std::optional<Manifest>& tip = publisher_->tip;
+  Manifest& draft = outgoing.draft;
+  draft.run_start =
+      tip && tip->step <= plan_.step && tip->target != State{} ? tip->run_start : plan_.version;
+  draft.last_full = full_ ? plan_.version : tip->last_full;
+  draft.anchor_started = full_ || plan_.anchor ? plan_.version : tip->anchor_started;
+  draft.retention = options.retention.value_or(tip ? tip->retention : Retention{});
+  if (options.sha256) {
+    draft.sha256 = weights_sha256(*publisher_->mirror->weights(outgoing.layout),
+                                  {1, cancel_, options.observer});
+  }
+  ByteWriter out;
+  out.fixed(outcome);
+  return out.take();
+}
+
+Receipt Draft::Impl::finish(const Packaging& packaging, const LayoutPtr& layout) {
+  check_open();
+  Publisher::Impl& publisher = *publisher_;
+  ended_ = true;
+  publisher.drafting = false;
+  Outgoing outgoing{std::make_shared<Receipt::Impl>(), upload_, {}, {}, base_layout_, layout};
+  Bytes answer;
+  try {
+    answer = publisher.ranks.agree(
+        Ranks::Channel::kForeground, [&] { return report(packaging); },
+        [&](const std::vector<Bytes>& messages) { return decide(messages, packaging, outgoing); });
+  } catch (...) {
+    upload_->cancel();
+    throw;
+  }
+  const auto outcome = ByteReader(answer, "the leading rank's answer").fixed<Outcome>();
+  Manifest& draft = outgoing.draft;
+  draft.stream = plan_.stream;
+  draft.version = plan_.version;
+  draft.step = plan_.step;
+  draft.writer = plan_.writer;
+  draft.metadata = version_.metadata;
+  if (!full_) draft.base = plan_.base;
+  draft.target = outcome.state;
+  draft.codec = full_ ? Codec::kDense : publisher.options.codec;
+  draft.counts = outcome.counts;
+  draft.data.bytes = outcome.bytes;
+  if (publisher.options.key) draft.signer = publisher.options.key->public_key();
+  for (const Progress& progress : tensors_) outgoing.names.push_back(progress.shard.info.name);
+
+  const std::shared_ptr<Receipt::Impl> receipt = outgoing.receipt;
+  receipt->info = draft.info();
+  receipt->starts_anchor = plan_.anchor;
+  receipt->process = publisher.process;
+  if (publisher.ranks.leads()) {
+    publisher.tip = draft;
+    publisher.density.see(receipt->info, publisher.options.observer);
+  }
+  Mirror::Label label{outcome.state, publisher.ranks.leads() ? outgoing.layout : nullptr};
+  publisher.outbox.send(std::move(outgoing), *publisher.mirror);
+  upload_.reset();
+  settle_or_warn(*publisher.mirror, std::move(label), publisher.options.observer);
+  receipt->encode_time = std::chrono::steady_clock::now() - began_;
+  return Receipt(receipt);
+}
+
+void Draft::Impl::abandon(const std::string& reason) noexcept {
+  if (ended_ || ::getpid() != publisher_->process) return;
+  ended_ = true;
+  publisher_->drafting = false;
+  upload_->cancel();
+  try {
+    const auto refuse = [&]() -> Bytes {
+      if (failure_) std::rethrow_exception(failure_);
+      fail(Code::kCancelled, "{}", reason);
+    };
+    publisher_->ranks.agree(Ranks::Channel::kForeground, refuse, nullptr);
+  } catch (...) {
+    // The round always ends in a throw, which is how the other ranks hear of it.
+  }
+}
+
+Draft::Draft(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Draft::Draft(Draft&&) noexcept = default;
+
+Draft& Draft::operator=(Draft&& other) noexcept {
+  std::swap(impl_, other.impl_);
+  return *this;
+}
+
+Draft::~Draft() { abandon("the version was abandoned"); }
+
+void Draft::abandon(const std::string& reason) noexcept {
+  if (impl_) impl_->abandon(reason);
+}
+
+void Draft::add(std::span<const Piece> pieces) {
+  std::vector<Impl::Input> inputs;
+  for (const Piece& piece : pieces) {
+    inputs.push_back(
+        {&piece.shard, piece.offset, piece.data.size(), reader_of(piece.data, piece.offset)});
+  }
+  impl_->add(inputs);
+}
+
+Receipt Draft::finish(const Packaging& packaging) { return impl_->finish(packaging, nullptr); }
+
+}  // namespace pulse

@@ -1,0 +1,78 @@
+#include "publish/plan.h"
+
+#include "tensor/json_walk.h"
+
+namespace pulse {
+
+Bytes Plan::encode() const {
+  ByteWriter out;
+  out.fixed(action);
+  out.varint(drained ? 1 : 0);
+  out.varint(failure ? 1 : 0);
+  if (failure) {
+    out.fixed(failure->code());
+    out.text(failure->what());
+  }
+  out.varint(anchor ? 1 : 0);
+  for (const std::string& text : {stream, writer, folder}) out.text(text);
+  out.varint(version);
+  out.varint(step);
+  out.fixed(base);
+  return out.take();
+}
+
+Plan Plan::decode(ByteView bytes) {
+  ByteReader in(bytes, "the leading rank's plan");
+  Plan plan{in.fixed<Action>(), in.varint() != 0};
+  if (in.varint() != 0) plan.failure = Error{in.fixed<Code>(), in.text()};
+  plan.anchor = in.varint() != 0;
+  for (std::string* text : {&plan.stream, &plan.writer, &plan.folder}) *text = in.text();
+  plan.version = in.varint();
+  plan.step = in.varint();
+  plan.base = in.fixed<State>();
+  in.expect_end();
+  return plan;
+}
+
+AnchorNeed anchor_need(const Manifest& tip, const Ledger::View& ledger, uint64_t anchor_every,
+                       bool asked) {
+  constexpr uint64_t kLongestChain = 256;
+  const uint64_t version = tip.version + 1;
+  if (asked || (anchor_every != 0 && version / anchor_every > tip.anchor_started / anchor_every)) {
+    return AnchorNeed::kNow;
+  }
+  const uint64_t newest_copy = std::max(ledger.anchor.version, tip.last_full);
+  const bool unmet = std::max(ledger.anchor_needed_from, tip.anchor_started) > newest_copy;
+  const bool patches_add_up =
+      ledger.head && newest_copy == ledger.anchor.version &&
+      ledger.head->patch_bytes - ledger.anchor.patch_bytes >= ledger.anchor.bytes;
+  const bool due = anchor_every == 0 && (patches_add_up || version - newest_copy >= kLongestChain);
+  return unmet || due ? AnchorNeed::kWhenFree : AnchorNeed::kNone;
+}
+
+void check_options(const PublisherOptions& options) {
+  if (options.max_pending == 0) fail(Code::kInvalidArgument, "max_pending must be at least 1");
+  if (options.retention && options.retention->versions == 0) {
+    fail(Code::kInvalidArgument, "retention must keep at least 1 version");
+  }
+  if (options.sha256 && options.collective && options.collective->size() > 1) {
+    fail(Code::kInvalidArgument,
+         "a sharded trainer cannot store the SHA-256 of all weights, as no rank has them all");
+  }
+}
+
+void check_options(const VersionOptions& version) {
+  constexpr uint64_t kMostMetadata = 16 * kKiB;
+  uint64_t bytes = 0;
+  for (const auto& [name, value] : version.metadata) {
+    if (!is_utf8(name) || !is_utf8(value))
+      fail(Code::kInvalidArgument, "the metadata {} is not UTF-8", quote(name));
+    bytes += name.size() + value.size();
+  }
+  if (bytes > kMostMetadata) {
+    fail(Code::kInvalidArgument, "the metadata takes {} bytes, over the limit of {}", bytes,
+         kMostMetadata);
+  }
+}
+
+}  // namespace pulse

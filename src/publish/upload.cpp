@@ -1,0 +1,101 @@
+#include "publish/upload.h"
+
+#include "stream/wire.h"
+
+namespace pulse {
+
+Upload::Upload(Stream stream, Options options, const Cancel& cancel)
+    : stream_(std::move(stream)),
+      options_(std::move(options)),
+      stop_(cancel.child()),
+      spool_(options_.spool, stream_.access().spool_memory) {}
+
+void Upload::start(Pool& pool, std::function<void()> before_each) {
+  const std::lock_guard lock(starting_);
+  pool_ = &pool;
+  before_each_ = std::move(before_each);
+  for (Object& object : objects_) send(object);
+}
+
+void Upload::add(EncodedGroup group) {
+  open_bytes_ += group.payload.size();
+  open_.push_back(std::move(group));
+  if (open_bytes_ >= options_.object_bytes) seal();
+}
+
+void Upload::seal() {
+  if (open_.empty()) return;
+  Object object{fmt::format("part-{}-{}", options_.rank, objects_.size())};
+  ByteWriter magic;
+  kObjectMagic.write(magic);
+  Bytes body = magic.take();
+  body.reserve(body.size() + std::exchange(open_bytes_, 0));
+  for (EncodedGroup& group : std::exchange(open_, {})) {
+    body.insert(body.end(), group.payload.begin(), group.payload.end());
+    object.groups.push_back({std::move(group.chunks), group.payload.size()});
+  }
+  sealed_bytes_ += body.size();
+  object.item = spool_.put(std::move(body));
+  const std::lock_guard lock(starting_);
+  objects_.push_back(std::move(object));
+  if (pool_ != nullptr) send(objects_.back());
+}
+
+void Upload::send(Object& object) {
+  object.task = pool_->submit([self = shared_from_this(), &object] {
+    if (self->before_each_) self->before_each_();
+    self->stop_.check();
+    const Spool::Item item = std::move(object.item);
+    object.hash =
+        store_object(*self->stream_.access().store, keys::object(self->folder(), object.name),
+                     *self->spool_.whole(item), self->stop_);
+    self->spool_.discard(item);
+    self->options_.observer.progress(
+        {"upload", self->sent_bytes_ += item.bytes, self->sealed_bytes_});
+  });
+}
+
+Bytes Upload::finish(std::span<const std::string> names) {
+  ByteWriter out;
+  out.varint(names.size());
+  for (const std::string& name : names) out.text(name);
+  out.varint(objects_.size());
+  for (const Object& object : objects_) {
+    if (const std::exception_ptr failure = object.task.outcome(stop_)) {
+      cancel();
+      std::rethrow_exception(failure);
+    }
+    out.text(object.name);
+    out.raw(object.hash);
+    out.varint(object.groups.size());
+    for (const Group& group : object.groups) {
+      out.varint(group.bytes);
+      out.varint(group.chunks.size());
+      for (const Range& chunk : group.chunks) write_range(out, chunk);
+    }
+  }
+  return out.take();
+}
+
+std::vector<Part> read_parts(const std::vector<Bytes>& messages, const Layout& layout,
+                             Codec codec) {
+  std::vector<Part> parts;
+  for (const Bytes& message : messages) {
+    ByteReader in(message, "a rank's list of objects");
+    std::vector<size_t> numbers(in.count(1));
+    for (size_t& number : numbers) number = layout.find(in.text()).value();
+    for (size_t objects = in.count(1); objects > 0; --objects) {
+      Part& part = parts.emplace_back(Part{in.text(), in.fixed<Hash>()});
+      for (size_t groups = in.count(1); groups > 0; --groups) {
+        const uint64_t bytes = in.varint();
+        std::vector<Range> chunks(in.count(1));
+        for (Range& chunk : chunks) chunk = read_range(in, numbers);
+        part.groups.push_back(group_entry(layout, codec, chunks, bytes));
+      }
+    }
+    in.expect_end();
+  }
+  return parts;
+}
+
+}  // namespace pulse

@@ -1,0 +1,201 @@
+#include "folder/record.h"
+#include "patch/checkpoint_notes.h"
+#include "receive/mirror_move.h"
+#include "stream/locations.h"
+#include "stream/upkeep/claims.h"
+#include "tensor/file_names.h"
+
+namespace pulse {
+namespace {
+
+// Walks a stream from its first version, carrying the weights along in a temporary mirror.
+class Audit {
+ public:
+  Audit(const Stream& stream, const Trust& trust, const RunOptions& run)
+      : history_(stream, trust, run.cancel),
+        run_(run),
+        quiet_{run.threads, run.cancel},
+        mirror_(Mirror::Backing::kTemporaryFiles, spool_folder({}), run) {}
+
+  StreamCheck run() {
+    const std::optional<uint64_t> newest = history_.newest();
+    if (!newest) history_.fail_no_stream();
+    head_ = *newest;
+    check_.versions = head_ + 1;
+    read_floor();
+    for (uint64_t version = 0; version <= head_; ++version) {
+      history_.read_ahead_up(version, 0, head_);
+      visit(version);
+      run_.observer.progress({"verify", check_.downloaded_bytes, 0});
+    }
+    return check_;
+  }
+
+ private:
+  void read_floor() {
+    floor_ = std::min(head_, read_number(history_.store(), keys::kFloor, run_.cancel).value_or(0));
+  }
+
+  // Returns whether the action ran without finding a problem, which it notes.
+  template <typename Action>
+  bool passes(const Action& action) {
+    try {
+      action();
+      return true;
+    } catch (const Error& error) {
+      if (!is_unusable(error)) throw;
+      check_.problems.emplace_back(error.what());
+      return false;
+    }
+  }
+
+  void visit(uint64_t version) {
+    const size_t earlier_problems = check_.problems.size();
+    const ManifestPtr before = std::exchange(last_, nullptr);
+    const bool had_base = std::exchange(restored_, false);
+    if (!passes([&] { last_ = history_.manifest(version); })) return;
+    const Manifest& manifest = *last_;
+    if (check_.stream_id.empty()) {
+      check_.stream_id = manifest.stream;
+      pins_ = pin_names(history_, manifest.stream,
+                        [&](const Error& error) { check_.problems.emplace_back(error.what()); });
+    }
+    const bool follows = manifest.stream == check_.stream_id &&
+                         (!before || (manifest.previous == before->hash &&
+                                      (manifest.full() || manifest.base == before->target)));
+    if (!follows)
+      check_.problems.push_back(
+          fmt::format("version {} does not follow from the one before it", version));
+
+    std::optional<Payload> anchor;
+    if (!manifest.full() && manifest.may_have_anchor())
+      passes([&] { anchor = history_.anchor(manifest); });
+    if (manifest.full() || (had_base && follows)) {
+      restored_ = restore(Leg::of_version(manifest), anchor.has_value());
+    } else if (version > floor_) {
+      check_objects(manifest);
+    }
+    if (anchor) restored_ = restore(Leg::of_anchor(manifest, *anchor), false) || restored_;
+
+    if (restored_) {
+      ++check_.restored;
+    } else if (version < floor_ && !pins_.contains(version)) {
+      ++check_.retired;
+    } else if (check_.problems.size() == earlier_problems && (had_base || version <= floor_)) {
+      check_.problems.push_back(fmt::format(
+          "version {} cannot be restored: no full copy and patches lead to it", version));
+    }
+  }
+
+  // Whether garbage collection may have taken it. Of a full copy, it takes the record first.
+  bool may_be_gone(const Leg& leg, bool has_anchor) {
+    if (leg.base) return leg.version < floor_ || (leg.version == floor_ && has_anchor);
+    return leg.version < floor_ && !history_.store().size(keys::anchor(leg.version), run_.cancel);
+  }
+
+  bool restore(const Leg& leg, bool has_anchor) {
+    if (may_be_gone(leg, has_anchor) &&
+        !history_.store().size(keys::object(leg.data.folder, keys::index_name(0)), run_.cancel)) {
+      return false;
+    }
+    try {
+      decode(leg);
+      if (!leg.base) ++check_.anchors;
+      return true;
+    } catch (const Error& error) {
+      if (!is_damage(error)) throw;
+      read_floor();
+      if (error.code() != Code::kNotFound || !may_be_gone(leg, has_anchor)) {
+        check_.problems.push_back(fmt::format("the {} of version {}: {}",
+                                              leg.base ? "patch" : "full copy", leg.version,
+                                              error.what()));
+      }
+      return false;
+    }
+  }
+
+  void decode(const Leg& leg) {
+    const LayoutPtr start = leg.base ? mirror_.label()->layout : nullptr;
+    const std::unique_ptr<Weights> base = start ? mirror_.weights(start) : nullptr;
+    const Download download(history_.stream(), {leg}, start, base.get(), {spool_folder({})},
+                            run_.cancel);
+    if (restored_) {
+      // The patch has brought the mirror here, and a bad anchor must not spoil it.
+      download.check_decodes_to(leg.target.weights, quiet_);
+    } else {
+      const Replay& replay = download.replay();
+      const std::vector<uint64_t> crcs = overwrite_mirror(mirror_, replay, quiet_);
+      check_result(*mirror_.weights(replay.layout()), crcs, leg.target.weights, last_->sha256,
+                   quiet_);
+      settle_mirror(mirror_, replay.layout(), crcs, Position::of(*last_));
+    }
+    check_.downloaded_bytes += download.bytes();
+  }
+
+  // For a patch whose base could not be rebuilt.
+  void check_objects(const Manifest& manifest) {
+    passes([&] {
+      with_context(fmt::format("the patch of version {}", manifest.version),
+                   [&] { check_patch_objects(history_.stream().access(), manifest, run_.cancel); });
+      check_.downloaded_bytes += manifest.data.bytes;
+    });
+  }
+
+  History history_;
+  const RunOptions& run_;
+  RunOptions quiet_;
+  Mirror mirror_;
+  uint64_t head_ = 0;
+  uint64_t floor_ = 0;
+  std::map<uint64_t, std::vector<std::string>> pins_;
+  ManifestPtr last_;
+  bool restored_ = false;  // The mirror holds `last_`.
+  StreamCheck check_;
+};
+
+}  // namespace
+
+StreamCheck verify_stream(const Stream& stream, const Trust& trust, const RunOptions& run) {
+  return Audit(stream, trust, run).run();
+}
+
+bool is_stream(const std::string& location) {
+  std::error_code absent;
+  if (!fs::exists(location, absent)) return location.find("://") != std::string::npos;
+  const fs::path folder(location);
+  return fs::exists(folder / keys::manifest(0), absent) ||
+         (fs::is_directory(folder / "versions", absent) &&
+          fs::is_directory(folder / keys::kData, absent));
+}
+
+CheckpointCheck verify_checkpoint(const fs::path& checkpoint, const RunOptions& run) {
+  std::error_code absent;
+  const bool pulled = fs::exists(checkpoint / kRecordName, absent);
+  const std::optional<FolderRecord> record = pulled ? FolderRecord::read(checkpoint) : std::nullopt;
+  const std::optional<Position> position =
+      record ? Position::from_notes(record->notes) : std::nullopt;
+  if (pulled && !position) {
+    fail(Code::kCorrupt, "{} is damaged; pull again to repair it",
+         quote((checkpoint / kRecordName).string()));
+  }
+  Checkpoint::Options options;
+  if (record) {
+    options.only_files.emplace();
+    for (const auto& file : record->files) options.only_files->push_back(file.first);
+  }
+  const std::unique_ptr<Checkpoint> weights = Checkpoint::open(checkpoint, options);
+  note_left_out(*weights, run.observer);
+  const Hash digest = read_digest(*weights, run);
+  weights->check_unchanged();
+  if (position && position->state != State{digest, weights->layout()->files_digest()}) {
+    fail(Code::kCorrupt,
+         "{} is damaged: its {} are not those of version {}; pull again to repair it",
+         quote(checkpoint.string()),
+         digest == position->state.weights ? "headers or side files" : "weights",
+         position->version);
+  }
+  return {describe_checkpoint(*weights->layout(), digest),
+          position ? std::optional(position->version) : std::nullopt};
+}
+
+}  // namespace pulse
