@@ -46,6 +46,7 @@ endif()
 file(GLOB_RECURSE pulse_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(pulse PRIVATE ${pulse_sources})
 pulse_unite_folders(pulse)
+include(cmake/kernel_sources.cmake)
 
 # For the project's own program, bindings, tests, fuzzers and benchmarks, which reach private headers.
 add_library(pulse_internal INTERFACE)
@@ -55,6 +56,8 @@ target_link_libraries(pulse_internal INTERFACE pulse ${PULSE_DEPENDENCIES})
 add_subdirectory(cli)
 add_subdirectory(benchmarks/codecs)
 include(cmake/install.cmake)
+add_subdirectory(tests/stand_in)
+
 if(PULSE_PYTHON)
   add_subdirectory(python)
 endif()

@@ -14,4 +14,4 @@ pkg_check_modules(PULSE_CODING ${pulse_required} IMPORTED_TARGET libzstd liblz4 
 
 set(PULSE_DEPENDENCIES
   Threads::Threads OpenSSL::Crypto CURL::libcurl fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
-  pugixml::pugixml PkgConfig::PULSE_CODING)
+  pugixml::pugixml PkgConfig::PULSE_CODING ${CMAKE_DL_LIBS})

@@ -113,6 +113,8 @@ class Draft {
   // Publishes nothing. Other ranks' `finish` throws with `reason`.
   void abandon(const std::string& reason) noexcept;
 
+  [[nodiscard]] Impl& impl() const { return *impl_; }
+
  private:
   std::unique_ptr<Impl> impl_;
 };
@@ -150,6 +152,7 @@ class Publisher {
   void close(const Cancel& cancel = {});
 
   struct Impl;
+  [[nodiscard]] Impl& impl() const { return *impl_; }
 
  private:
   std::shared_ptr<Impl> impl_;

@@ -57,11 +57,11 @@ class Puller {
   std::unique_ptr<Impl> impl_;
 };
 
-// A live model's weights in checkpoint layout, which a subscriber reads in place of a mirror.
+// A live model's weights in checkpoint layout, which a subscriber reads while it stages.
 struct TargetTensor {
   TensorInfo info;
   ByteView data;  // If the bytes are in this process's memory, row-major.
-  // Otherwise fills `out` from byte `offset`, about 1 MiB at a time. Called from any thread.
+  // Otherwise fills `out` from byte `offset`, up to 8 MiB at a time. Called from any thread.
   std::function<void(uint64_t offset, MutableByteView out)> read;
 };
 
@@ -77,6 +77,7 @@ class Update {
  public:
   struct Impl;
   explicit Update(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] Impl& impl() const { return *impl_; }
 
   // How a tensor differs from the last committed update.
   enum class Change : uint8_t { kNone, kSparse, kWhole };
@@ -99,7 +100,8 @@ class Update {
 
   // Writes into a model in memory, which nobody may use meanwhile. The names, dtypes and shapes
   // must be the version's, but for aliases, which may be absent or untied; else it throws before
-  // any write. With a mirror, a target that is not as the last update left it is written in full.
+  // any write. Every byte is checked against the version, here unless `stage` was given the same
+  // memory. A tensor that differs is written in full, or with no mirror refused as kWrongBase.
   // Commits.
   void apply_to(std::span<const MutableTensorView> target);
   // Says that the engine now holds this version. Without it the next update is whole.
@@ -115,7 +117,7 @@ struct SubscriberOptions {
   enum class Base : uint8_t {
     kMirror,  // Its own copy of the weights.
     kTarget,  // The weights given to `stage`.
-    kNone,    // Needs the values codec, and checks objects' hashes but no digest.
+    kNone,    // Needs the values codec, and only `apply_to` checks the digest.
   };
 
   ReaderOptions reader;
@@ -123,8 +125,8 @@ struct SubscriberOptions {
   std::filesystem::path mirror;  // A folder that keeps the mirror across restarts; else memory.
   std::filesystem::path spool;   // For downloads. Default: `mirror`, $TMPDIR or /var/tmp.
   Seconds poll{0.25};
-  // The most memory for decoded changes, past which tensors are kWhole. 0: 5% of the model, and at
-  // least 128 MiB.
+  // The most memory for decoded changes, past which tensors are kWhole. With 0, a tensor is
+  // kWhole only if its changes would be larger than it is.
   uint64_t stage_bytes = 0;
 };
 
@@ -138,8 +140,9 @@ class Subscriber {
   ~Subscriber();
 
   // Waits for the selected version, or with no selector for any newer than the last committed.
-  // Empty if none came within `timeout`. Never writes to `target`, which is for Base::kTarget and
-  // must outlive the update.
+  // Empty if none came within `timeout`. `target` is the model that will be written, which
+  // Base::kTarget needs, and which with any base is checked now and not in `apply_to`. It is only
+  // read, and must outlive the update.
   std::optional<Update> stage(const Selector& selector = {}, std::optional<Seconds> timeout = {},
                               std::vector<TargetTensor> target = {}, const Cancel& cancel = {});
 
@@ -150,6 +153,7 @@ class Subscriber {
   void invalidate();
 
   struct Impl;
+  [[nodiscard]] Impl& impl() const { return *impl_; }
 
  private:
   std::shared_ptr<Impl> impl_;

@@ -11,14 +11,6 @@ auto span_of(const Buffer& buffer) {
   return std::span(buffer.data(), buffer.size());
 }
 
-template <typename View, typename Tensors>
-std::vector<View> tensor_views(const Tensors& tensors) {
-  std::vector<View> views;
-  views.reserve(tensors.size());
-  for (const auto& [fields, buffer] : tensors) views.push_back({to_info(fields), span_of(buffer)});
-  return views;
-}
-
 std::optional<std::string> or_none(const std::string& text) {
   return text.empty() ? std::nullopt : std::optional(text);
 }
@@ -41,14 +33,6 @@ Record step_record(const Step& step) {
 
 ByteView view_of(const ReadBuffer& buffer) { return span_of(buffer); }
 MutableByteView view_of(const WriteBuffer& buffer) { return span_of(buffer); }
-
-std::vector<TensorView> views_of(const ReadTensors& tensors) {
-  return tensor_views<TensorView>(tensors);
-}
-
-std::vector<MutableTensorView> views_of(const WriteTensors& tensors) {
-  return tensor_views<MutableTensorView>(tensors);
-}
 
 TensorInfo to_info(const InfoTuple& fields) {
   const auto& [name, dtype, shape] = fields;

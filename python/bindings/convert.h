@@ -23,17 +23,12 @@ using Path = std::filesystem::path;
 using ReadBuffer = nb::ndarray<const uint8_t, nb::ndim<1>, nb::device::cpu>;
 using WriteBuffer = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 using InfoTuple = std::tuple<std::string, std::string, std::vector<uint64_t>>;
-using ReadTensors = std::vector<std::pair<InfoTuple, ReadBuffer>>;
-using WriteTensors = std::vector<std::pair<InfoTuple, WriteBuffer>>;
 using RetentionPair = std::pair<std::optional<uint64_t>, uint64_t>;
 // The fields of a class in pulse_rl._records.
 using Record = nb::typed<nb::dict, nb::str, nb::any>;
 
 ByteView view_of(const ReadBuffer& buffer);
 MutableByteView view_of(const WriteBuffer& buffer);
-std::vector<TensorView> views_of(const ReadTensors& tensors);
-std::vector<MutableTensorView> views_of(const WriteTensors& tensors);
-
 TensorInfo to_info(const InfoTuple& fields);
 Codec to_codec(const std::string& name);
 Bytes to_bytes(const nb::bytes& bytes);

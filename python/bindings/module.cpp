@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   module.def("version", &pulse::version);
   module.def("simd_target", &pulse::simd_target, "The instruction set that the kernels run on.");
   bind_calls(module);
+  bind_models(module);
   bind_patches(module);
   bind_streams(module);
   bind_publisher(module);

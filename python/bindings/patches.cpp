@@ -1,23 +1,20 @@
+#include "models.h"
+#include "patch/in_memory.h"
 #include "topics.h"
 
 namespace pulse::python {
 namespace {
 
-nb::bytes diff_tensors(const ReadTensors& before, const ReadTensors& after,
-                       const std::string& codec, bool sha256, unsigned threads) {
+nb::bytes diff_tensors(const Model& before, const Model& after, const std::string& codec,
+                       bool sha256, unsigned threads) {
   return to_python(run(threads, [&](const RunOptions& options) {
-    return diff(views_of(before), views_of(after), {to_codec(codec), sha256}, options);
+    return diff(*before.live, *after.live, {to_codec(codec), sha256}, options);
   }));
 }
 
-void apply_tensors(const ReadBuffer& patch, const WriteTensors& weights, unsigned threads) {
+void apply_tensors(const ReadBuffer& patch, const Model& weights, unsigned threads) {
   run(threads,
-      [&](const RunOptions& options) { pulse::apply(view_of(patch), views_of(weights), options); });
-}
-
-std::string digest_tensors(const ReadTensors& tensors, unsigned threads) {
-  return run(threads,
-             [&](const RunOptions& options) { return digest(views_of(tensors), options); });
+      [&](const RunOptions& options) { pulse::apply(view_of(patch), weights.live, options); });
 }
 
 Record diff_paths(const Path& before, const Path& after, const Path& patch,
@@ -47,7 +44,7 @@ Record inspect_path(const Path& patch) {
 void bind_patches(nb::module_& module) {
   module.def("diff", diff_tensors, "before"_a, "after"_a, "codec"_a, "sha256"_a, "threads"_a);
   module.def("apply", apply_tensors, "patch"_a, "weights"_a, "threads"_a);
-  module.def("digest", digest_tensors, "tensors"_a, "threads"_a);
+
   module.def("diff_files", diff_paths, "before"_a, "after"_a, "patch"_a, "codec"_a, "sha256"_a,
              "threads"_a);
   module.def("apply_files", apply_paths, "before"_a, "patches"_a, "after"_a, "threads"_a);

@@ -1,12 +1,16 @@
 #include "pulse/publisher.h"
 
+#include "models.h"
+#include "publish/state.h"
 #include "topics.h"
 
 namespace pulse::python {
 namespace {
 
 using ShardTuple = std::tuple<InfoTuple, uint64_t, uint64_t>;
-using PieceTuple = std::tuple<ShardTuple, uint64_t, ReadBuffer>;
+// An offset and a size, and those bytes on the host or on a GPU.
+using PieceTuple =
+    std::tuple<ShardTuple, uint64_t, uint64_t, std::optional<ReadBuffer>, std::optional<GpuMemory>>;
 
 Shard to_shard(const ShardTuple& fields) {
   return {to_info(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
@@ -68,13 +72,16 @@ class OpenDraft {
       : draft_(make_owned<Draft>(std::move(draft))), token_(std::move(token)) {}
 
   void add(const std::vector<PieceTuple>& tuples) {
-    std::vector<Piece> pieces;
-    pieces.reserve(tuples.size());
-    for (const auto& [shard, offset, data] : tuples) {
-      pieces.push_back({to_shard(shard), offset, view_of(data)});
+    std::deque<Shard> shards;
+    std::vector<Draft::Impl::Input> inputs;
+    inputs.reserve(tuples.size());
+    for (const auto& [shard, offset, bytes, host, gpu] : tuples) {
+      inputs.push_back({&shards.emplace_back(to_shard(shard)), offset, bytes,
+                        host ? reader_of(view_of(*host), offset) : nullptr,
+                        gpu ? gpu->pointer() : GpuPointer()});
     }
     check_open();
-    interruptible(token_, [&] { draft_->add(pieces); });
+    interruptible(token_, [&] { draft_->impl().add(inputs); });
   }
 
   Receipt finish(const Aliases& aliases, const std::map<std::string, nb::bytes>& files,
@@ -107,7 +114,7 @@ class OpenPublisher {
                 const std::optional<RetentionPair>& retention, bool collect_garbage,
                 const std::optional<Path>& state, const std::optional<Path>& spool, bool takeover,
                 bool single_writer, unsigned max_pending, bool skip_when_behind,
-                const nb::object& collective, unsigned threads) {
+                const nb::object& collective, bool mirror_on_gpu, unsigned threads) {
     PublisherOptions options{.codec = to_codec(codec),
                              .sha256 = sha256,
                              .key = to_key(key),
@@ -125,6 +132,7 @@ class OpenPublisher {
     if (!collective.is_none()) options.collective = std::make_shared<PythonCollective>(collective);
     const nb::gil_scoped_release release;
     publisher_ = make_owned<Publisher>(stream, std::move(options));
+    publisher_->impl().mirror_on_gpu = mirror_on_gpu;
   }
 
   std::optional<OpenDraft> begin(const VersionOptions& version,
@@ -182,12 +190,12 @@ void bind_publisher(nb::module_& module) {
   nb::class_<OpenPublisher>(module, "Publisher")
       .def(nb::init<const Stream&, const std::string&, bool, const std::optional<Path>&, uint64_t,
                     const std::optional<RetentionPair>&, bool, const std::optional<Path>&,
-                    const std::optional<Path>&, bool, bool, unsigned, bool, const nb::object&,
+                    const std::optional<Path>&, bool, bool, unsigned, bool, const nb::object&, bool,
                     unsigned>(),
            "stream"_a, nb::kw_only(), "codec"_a, "sha256"_a, "key"_a.none(), "anchor_every"_a,
            "retention"_a.none(), "collect_garbage"_a, "state"_a.none(), "spool"_a.none(),
            "takeover"_a, "single_writer"_a, "max_pending"_a, "skip_when_behind"_a,
-           "collective"_a.none(), "threads"_a)
+           "collective"_a.none(), "mirror_on_gpu"_a, "threads"_a)
       .def("begin", &OpenPublisher::begin, "version"_a, "shards"_a.none(), "cancel"_a,
            nb::keep_alive<0, 1>())
       .def("publish_checkpoint", &OpenPublisher::publish_checkpoint, "checkpoint"_a, "version"_a,

@@ -1,3 +1,7 @@
+#include <nanobind/stl/shared_ptr.h>
+
+#include "models.h"
+#include "receive/subscriber.h"
 #include "topics.h"
 
 namespace pulse::python {
@@ -5,8 +9,6 @@ namespace {
 
 using SelectorTuple =
     std::tuple<std::optional<uint64_t>, std::optional<uint64_t>, std::optional<std::string>>;
-// The bytes in place, or else a function that fills a memoryview from an offset.
-using TargetTuples = std::vector<std::tuple<InfoTuple, std::optional<ReadBuffer>, nb::object>>;
 template <typename T>
 using NumpyVector = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 
@@ -21,20 +23,6 @@ NumpyVector<T> to_numpy(std::vector<T> values) {
       owned.get(), [](void* vector) noexcept { delete static_cast<std::vector<T>*>(vector); });
   std::vector<T>& kept = *owned.release();
   return NumpyVector<T>(kept.data(), {kept.size()}, owner);
-}
-
-TargetTensor to_target(const TargetTuples::value_type& fields) {
-  const auto& [info, data, reader] = fields;
-  if (data) return {.info = to_info(info), .data = view_of(*data)};
-  const auto read = [function = share(reader)](uint64_t offset, MutableByteView out) {
-    call_python([&] {
-      const nb::object memory = nb::steal(PyMemoryView_FromMemory(
-          reinterpret_cast<char*>(out.data()), static_cast<Py_ssize_t>(out.size()), PyBUF_WRITE));
-      if (!memory.is_valid()) throw nb::python_error();
-      (*function)(offset, memory);
-    });
-  };
-  return {.info = to_info(info), .read = read};
 }
 
 void init_reader_options(ReaderOptions* options, const std::vector<Path>& trust,
@@ -67,8 +55,7 @@ class OpenPuller {
 
 class OpenUpdate {
  public:
-  OpenUpdate(Update update, TargetTuples base)
-      : base_(std::move(base)), update_(make_owned<Update>(std::move(update))) {}
+  explicit OpenUpdate(Update update) : update_(make_owned<Update>(std::move(update))) {}
 
   [[nodiscard]] Update& get() const { return *update_; }
 
@@ -109,10 +96,19 @@ class OpenUpdate {
     update_->read(tensor, offset, view_of(out));
   }
 
-  void apply_to(const WriteTensors& target) const { update_->apply_to(views_of(target)); }
+  void prepare(const Model& model, const Token& token) const {
+    interruptible(token, [&] { update_->impl().prepare(model.live, token.get()); });
+  }
+
+  void write(const Model& model, bool check_again) const {
+    const auto work = [&] { update_->impl().write(model.live, check_again); };
+    // On this thread, Ctrl-C would be raised inside a call back into Python, and be lost.
+    if (model.calls_python) return interruptible({}, work);
+    const nb::gil_scoped_release release;
+    work();
+  }
 
  private:
-  TargetTuples base_;  // Keeps alive the memory that the update reads.
   Owned<Update> update_;
 };
 
@@ -136,16 +132,13 @@ class OpenSubscriber {
   [[nodiscard]] Subscriber& get() const { return *subscriber_; }
 
   std::optional<OpenUpdate> stage(const SelectorTuple& selector, std::optional<double> timeout,
-                                  const TargetTuples& base, const Token& token) {
-    std::vector<TargetTensor> target;
-    target.reserve(base.size());
-    for (const auto& fields : base) target.push_back(to_target(fields));
+                                  const std::optional<Model>& base, const Token& token) {
     std::optional<Update> update = interruptible(token, [&] {
-      return subscriber_->stage(to_selector(selector), std::optional<Seconds>(timeout),
-                                std::move(target), token.get());
+      return subscriber_->impl().stage(to_selector(selector), std::optional<Seconds>(timeout),
+                                       base ? base->live : nullptr, token.get());
     });
     if (!update) return std::nullopt;
-    return OpenUpdate(*std::move(update), base);
+    return OpenUpdate(*std::move(update));
   }
 
  private:
@@ -165,13 +158,8 @@ void bind_update(nb::module_& module) {
           "readable", [](Self self, size_t tensor) { return self.get().readable(tensor); },
           "tensor"_a)
       .def("read", &OpenUpdate::read, "tensor"_a, "offset"_a, "out"_a, WithoutGil())
-      .def(
-          "same_bytes",
-          [](Self self, size_t tensor, size_t other) {
-            return self.get().same_bytes(tensor, other);
-          },
-          "tensor"_a, "other"_a, WithoutGil())
-      .def("apply_to", &OpenUpdate::apply_to, "target"_a, WithoutGil())
+      .def("prepare", &OpenUpdate::prepare, "model"_a, "cancel"_a)
+      .def("write", &OpenUpdate::write, "model"_a, "check_again"_a)
       .def(
           "commit", [](Self self) { self.get().commit(); }, WithoutGil())
       .def(
@@ -192,6 +180,7 @@ void bind_readers(nb::module_& module) {
       .def("newest_version", &OpenPuller::newest_version);
 
   bind_update(module);
+  nb::class_<Engine>(module, "Engine").def("version", &Engine::version);
 
   using Self = const OpenSubscriber&;
   nb::class_<OpenSubscriber>(module, "Subscriber")
@@ -199,8 +188,9 @@ void bind_readers(nb::module_& module) {
                     const std::optional<Path>&, const std::optional<Path>&, double, uint64_t>(),
            "stream"_a, "reader"_a, nb::kw_only(), "base"_a, "mirror"_a.none(), "spool"_a.none(),
            "poll"_a, "stage_bytes"_a, WithoutGil())
-      .def("stage", &OpenSubscriber::stage, "selector"_a, "timeout"_a.none(), "base"_a, "cancel"_a)
-      .def("version", [](Self self) { return self.get().version(); })
+      .def("stage", &OpenSubscriber::stage, "selector"_a, "timeout"_a.none(), "base"_a.none(),
+           "cancel"_a)
+      .def("engine", [](Self self) { return self.get().impl().engine(); })
       .def(
           "invalidate", [](Self self) { self.get().invalidate(); }, WithoutGil());
 }

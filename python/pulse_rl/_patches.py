@@ -8,7 +8,10 @@ import numpy as np
 
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
-from pulse_rl._arrays.array import Array, Memory
+from pulse_rl._arrays.array import Array, HostBytes
+from pulse_rl._arrays.bound import BoundArrays, checksums
+from pulse_rl._arrays.devices import Gpus, devices_of, wait_for
+from pulse_rl._arrays.numpy_array import NumpyArray
 from pulse_rl._errors import InvalidArgumentError, WrongBaseError
 from pulse_rl._model.casting import Casting
 from pulse_rl._model.source import own_weights, read_source, split_ties
@@ -30,15 +33,20 @@ def diff(
 ) -> bytes:
     """The patch from `before` to `after`. Nothing is cast, and a tie in both is sent once.
 
-    Tensors that are strided or on a GPU are copied to the host, all at once.
+    CUDA tensors are compared on their GPU. Strided ones are first copied, all at once.
     """
     check_counts(threads=threads)
     old, new = own_weights(before), own_weights(after)
     ties = split_ties(old)[1]
     if ties != split_ties(new)[1]:
         ties = {}
-    one, other = (_views(w for n, w in side.items() if n not in ties) for side in (old, new))
-    return _core.diff(one, other, codec, sha256, threads)
+    wait_for(devices_of(weight.value for side in (old, new) for weight in side.values()))
+    gpus = Gpus()
+    one, other = (
+        BoundArrays((_contiguous(w, gpus) for n, w in side.items() if n not in ties), gpus)
+        for side in (old, new)
+    )
+    return _core.diff(one.native, other.native, codec, sha256, threads)
 
 
 def apply(patch: Patch, target: Weights, *, threads: int = 0) -> None:
@@ -51,6 +59,7 @@ def apply(patch: Patch, target: Weights, *, threads: int = 0) -> None:
     weights = own_weights(target)
     arrays = {name: target_array(weight) for name, weight in weights.items()}
     ties = split_ties(weights)[1]
+    wait_for(devices_of(weight.value for weight in weights.values()))
     try:
         _apply_in_place(data, [a for name, a in arrays.items() if name not in ties], threads)
     except (WrongBaseError, InvalidArgumentError):
@@ -64,7 +73,20 @@ def digest(weights: Weights, *, threads: int = 0) -> str:
     """The digest of a version that holds these weights as they are, with no cast."""
     check_counts(threads=threads)
     source = read_source(weights, Casting(None, ()))
-    return _core.digest(_views(source.weights, copy=not isinstance(source.weights, list)), threads)
+    gpus, space = Gpus(), Workspace()
+    lasting: list[Array] = []
+    found: list[tuple[TensorInfo, int]] = []
+    for weight in source.weights:
+        space.load(weight.inputs)
+        tensor = space.whole(weight.value)
+        array = wrap(weight.name, tensor)
+        if tensor is weight.value and isinstance(source.weights, list):
+            lasting.append(array)
+        else:
+            found.append((array.info, checksums([array], gpus, threads)[0]))
+            space.load(())  # An iterator may refill the tensor that it just gave.
+    found += zip((array.info for array in lasting), checksums(lasting, gpus, threads), strict=True)
+    return _core.digest(found)
 
 
 def inspect_patch(patch: Patch | PathLike) -> PatchInfo:
@@ -97,20 +119,20 @@ def apply_files(
     return CheckpointInfo(**_core.apply_files(before, files, after, threads))
 
 
-def _views(weights: Iterable[Weight], copy: bool = False) -> list[tuple[TensorInfo, Memory]]:
+def _contiguous(weight: Weight, gpus: Gpus) -> Array:
     space = Workspace()
-    views = []
-    for weight in weights:
-        space.load(weight.inputs)
-        array = wrap(weight.name, space.whole(weight.value))
-        views.append((array.info, array.copy() if copy else array.contiguous()))
-    return views
+    space.load(weight.inputs)
+    tensor = space.whole(weight.value)
+    array = wrap(weight.name, tensor)
+    if array.memory() is not None or array.gpu_memory(gpus, strided=False) is not None:
+        return array
+    if array.gpu(gpus) is not None:
+        array = wrap(weight.name, tensor.resolve_conj().resolve_neg().contiguous())
+        wait_for(array.devices())
+        return array
+    return NumpyArray.of_bytes(array.info, array.copy())
 
 
-def _apply_in_place(patch: Memory, arrays: list[Array], threads: int) -> None:
-    distinct = {array.identity(): array for array in arrays}
-    memory = {identity: array.contiguous() for identity, array in distinct.items()}
-    _core.apply(patch, [(array.info, memory[array.identity()]) for array in arrays], threads)
-    for identity, array in distinct.items():
-        if array.memory() is None:
-            array.write(0, memory[identity])
+def _apply_in_place(patch: HostBytes, arrays: list[Array], threads: int) -> None:
+    bound = BoundArrays(arrays, Gpus())
+    _core.apply(patch, bound.native, threads)

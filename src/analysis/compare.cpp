@@ -3,6 +3,7 @@
 #include "analysis/paper_patch.h"
 #include "base/parallel.h"
 #include "codec/group_frame.h"
+#include "codec/host_comparison.h"
 #include "codec/rewrite.h"
 #include "patch/encoder.h"
 #include "patch/patch_file.h"
@@ -130,10 +131,11 @@ class Scanner {
       codec::ChangeList& changes = *changes_;
       const auto bytes = static_cast<uint32_t>(now.size());
       const bool rewritten = codec::rewritten_elements(dtype, old, now).has_value();
+      codec::HostComparison comparison(dtype, old, now);
       for (size_t i = 0; i < sizers_.size(); ++i) {
         codec::GroupFrame& frame = sizers_[i].frame;
         if (rewritten ? i == kAscendingScan : i <= kAscendingScan)
-          frame.scan(dtype, old, now, changes);
+          frame.scan(dtype, comparison, changes);
         if (rewritten) {
           frame.add_dense(dense_size());
         } else {

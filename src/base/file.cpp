@@ -150,4 +150,16 @@ fs::path folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
+fs::path user_cache_folder() {
+  const auto absolute_path_in = [](const char* variable) {
+    const char* value = std::getenv(variable);
+    return value != nullptr && *value == '/' ? fs::path(value) : fs::path();
+  };
+  if (const fs::path cache = absolute_path_in("XDG_CACHE_HOME"); !cache.empty())
+    return cache / "pulse";
+  const fs::path home = absolute_path_in("HOME");
+  if (home.empty()) fail(Code::kInvalidArgument, "HOME is not set");
+  return home / ".cache" / "pulse";
+}
+
 }  // namespace pulse

@@ -83,5 +83,7 @@ void replace_file(const fs::path& path, ByteView bytes, Durability durability);
 void make_folders(const fs::path& path);
 // The folder that holds `path`; "." for a bare name.
 fs::path folder_of(const fs::path& path);
+// PULSE's folder in the user's cache. Throws kInvalidArgument if there is no home.
+fs::path user_cache_folder();
 
 }  // namespace pulse

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <memory>
+#include <optional>
 
 #include "base/bytes.h"
+#include "codec/lanes.h"
 #include "tensor/dtype.h"
 
 // A group is a run of chunks that share code tables. Nothing here does I/O or starts a thread.
@@ -32,6 +35,38 @@ struct ChunkScan {
   uint32_t changed = 0;  // Elements, or bytes of a packed dtype; all of them if there is no base.
 };
 
+// How two chunks differ, in lanes.
+struct Differences {
+  uint32_t lanes = 0;
+  uint32_t replaced = 0;  // Those whose top 16 bits changed.
+  uint32_t glanced = 0;   // Those of them in the first kGlanceBytes.
+  uint32_t pairs = 0;     // Pairs of lanes with a change. Only 8-byte dtypes need it.
+};
+constexpr size_t kGlanceBytes = 256;
+
+struct ChangeList;
+class ClassLists;
+
+// Whether the codec lists the dtype's changes by class, or else by ascending lane.
+bool lists_by_class(Id id, Dtype dtype);
+
+// A chunk's old and new bytes, wherever they are. An encoder asks for one of the lists.
+class Comparison {
+ public:
+  struct ByClass {
+    uint64_t crc;
+    uint32_t window;
+  };
+
+  virtual ~Comparison() = default;
+
+  // Both return the CRC of the new bytes.
+  virtual uint64_t list_ascending(ChangeList& out) = 0;
+  virtual ByClass list_by_class(ClassLists& out) = 0;
+  // The new bytes, which are needed only if very many changed.
+  virtual ByteView after() = 0;
+};
+
 class GroupEncoder {
  public:
   static std::unique_ptr<GroupEncoder> make(Id id);
@@ -40,6 +75,8 @@ class GroupEncoder {
   // Reads the chunk now and keeps no pointer. `before` is empty if there is no base, as it must be
   // under kDense. If `advance` is given it is `before`'s own memory, and ends equal to `after`.
   virtual ChunkScan add(Dtype dtype, ByteView before, ByteView after, uint8_t* advance) = 0;
+  // The same for a chunk with a base that is not rewritten (see rewrite.h).
+  virtual ChunkScan add(ChunkShape shape, Comparison& comparison, uint8_t* advance) = 0;
 
   // Once true, finish must come before the next add. Depends on the chunks' bytes alone.
   [[nodiscard]] virtual bool full() const = 0;
@@ -56,6 +93,17 @@ struct Changes {
   std::span<const uint32_t> lanes;   // Indices within the chunk.
   std::span<const uint32_t> values;  // The lanes' new bits.
   ChunkCrcs crcs;                    // Both 0 if decoded with no base.
+};
+
+using ClassCounts = std::array<uint32_t, kClasses>;
+
+// A chunk's changes under the context codec, before they meet the old weights: class after class,
+// by ascending rank. A dtype with no exponent has one class, and its ranks are lanes. The views
+// last as those of Changes do.
+struct Steps {
+  ClassCounts counts{};
+  std::span<const uint32_t> ranks;
+  std::span<const uint32_t> distances;  // Negative for a step down, in two's complement.
 };
 
 // One thread's buffers for decoding.
@@ -90,6 +138,12 @@ class GroupDecoder {
 
   // Patches in place a chunk that is in cache, and takes no CRC.
   virtual void apply_sparse(size_t chunk, MutableByteView bytes, Workspace& workspace) const = 0;
+
+  // For a sparse chunk of the context codec whose old bytes are out of reach: its window, and its
+  // steps, given how many members each class has under that window.
+  [[nodiscard]] virtual uint32_t window(size_t chunk) const = 0;
+  virtual Steps read_steps(size_t chunk, const ClassCounts& members,
+                           Workspace& workspace) const = 0;
 
   virtual void decode_dense(size_t chunk, MutableByteView out, Workspace& workspace) const = 0;
 };

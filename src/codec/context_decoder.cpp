@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "base/fail.h"
 #include "codec/context_symbols.h"
 #include "codec/crc64.h"
@@ -54,9 +56,9 @@ BitReader directions(ByteView bytes, const StreamReader& stream, size_t count,
   return downs;
 }
 
-class ContextDecoder final : public SparseDecoder {
+class StreamsDecoder final : public ContextDecoder {
  public:
-  ContextDecoder(ByteView section, std::span<const SparseChunk> chunks) {
+  StreamsDecoder(ByteView section, std::span<const SparseChunk> chunks) {
     BitReader tables(section);
     for (const SparseChunk& chunk : chunks) {
       DecodingModel& model = models_.at(static_cast<size_t>(chunk.shape.dtype));
@@ -73,38 +75,22 @@ class ContextDecoder final : public SparseDecoder {
                  Workspace::Buffers& buffers) const override {
     const Chunk& chunk = chunks_[index];
     const LaneFormat format = lane_format(chunk.dtype);
-    const DecodingModel& model = models_[static_cast<size_t>(chunk.dtype)];
     const Kernels& simd = kernels();
-
-    BitReader in(chunk.stream);
-    in.skip(static_cast<unsigned>(std::countr_zero(chunk.stream[0])) + 1);
-    const uint32_t offset = in.read(bit_length(model.window_range));
-    if (chunk.stream[0] == 0 || offset > model.window_range) {
-      fail(Code::kCorrupt, "a sparse chunk has a bad start");
-    }
-    const uint32_t first_state = in.read(tans::kStateBits);
-    const uint32_t second_state = in.read(tans::kStateBits);
-    StreamReader stream{in, {first_state, second_state}};
+    OpenStream stream = open(chunk);
 
     const bool by_class = format.exponent_bits != 0;
     uint64_t crc = 0;
     if (by_class) {
-      crc = simd.index_classes(format, model.lowest_window + offset, before, pass, buffers.index);
+      crc = simd.index_classes(format, stream.window, before, pass, buffers.index);
     } else {
       if (pass == Pass::kFirst) crc = crc64_from_memory(before);
       buffers.index.members = {static_cast<uint32_t>(before.size() / format.bytes)};
     }
     ChangeList& changes = buffers.changes;
-    changes.count = 0;
-    for (uint32_t c = 0; c < class_count(format); ++c) {
-      const ListDecoder* tables = model.tables[offset + c].get();
-      const uint32_t members = buffers.index.members[c];
-      if (tables == nullptr || members == 0) continue;
-      const size_t first = changes.count;
-      if (!simd.read_list(*tables, members, stream, changes)) fail_to_fit();
-      if (by_class) simd.locate(buffers.index, c, {&changes.lanes[first], changes.count - first});
-    }
-    const BitReader downs = directions(chunk.stream, stream, changes.count, buffers);
+    const BitReader downs = read_lists(chunk, stream, buffers.index.members, buffers,
+                                       [&](uint32_t c, std::span<uint32_t> ranks) {
+                                         if (by_class) simd.locate(buffers.index, c, ranks);
+                                       });
     if (!simd.take_steps(format, before, downs, changes)) fail_to_fit();
 
     Changes result{{changes.lanes.data(), changes.count}, {changes.values.data(), changes.count}};
@@ -115,11 +101,73 @@ class ContextDecoder final : public SparseDecoder {
     return result;
   }
 
+  [[nodiscard]] uint32_t window(size_t index) const override { return open(chunks_[index]).window; }
+
+  Steps read_steps(size_t index, const ClassCounts& members,
+                   Workspace::Buffers& buffers) const override {
+    // The lists have room for a chunk's lanes and no more.
+    if (std::reduce(members.begin(), members.end(), uint64_t{0}) > kChunkBytes) fail_to_fit();
+    Steps steps;
+    OpenStream stream = open(chunks_[index]);
+    BitReader downs = read_lists(chunks_[index], stream, members, buffers,
+                                 [&](uint32_t c, std::span<uint32_t> ranks) {
+                                   steps.counts[c] = static_cast<uint32_t>(ranks.size());
+                                 });
+    ChangeList& changes = buffers.changes;
+    for (size_t first = 0; first < changes.count; first += 32) {
+      const uint32_t bits = downs.read(32);
+      for (unsigned i = 0; i < 32; ++i) {
+        const uint32_t down = 0U - (bits >> i & 1);
+        changes.values[first + i] = ((changes.values[first + i] + 1) ^ down) - down;
+      }
+    }
+    steps.ranks = {changes.lanes.data(), changes.count};
+    steps.distances = {changes.values.data(), changes.count};
+    return steps;
+  }
+
  private:
   struct Chunk {
     Dtype dtype;
     ByteView stream;
   };
+
+  // A stream that has been read up to its lists.
+  struct OpenStream {
+    StreamReader reader;
+    uint32_t window;
+  };
+
+  [[nodiscard]] OpenStream open(const Chunk& chunk) const {
+    const DecodingModel& model = models_[static_cast<size_t>(chunk.dtype)];
+    BitReader in(chunk.stream);
+    in.skip(static_cast<unsigned>(std::countr_zero(chunk.stream[0])) + 1);
+    const uint32_t offset = in.read(bit_length(model.window_range));
+    if (chunk.stream[0] == 0 || offset > model.window_range) {
+      fail(Code::kCorrupt, "a sparse chunk has a bad start");
+    }
+    const uint32_t first_state = in.read(tans::kStateBits);
+    const uint32_t second_state = in.read(tans::kStateBits);
+    return {{in, {first_state, second_state}}, model.lowest_window + offset};
+  }
+
+  // Into `buffers.changes`, showing `visit` each class's ranks. Returns the directions.
+  template <typename Visit>
+  BitReader read_lists(const Chunk& chunk, OpenStream& stream, const ClassCounts& members,
+                       Workspace::Buffers& buffers, const Visit& visit) const {
+    const DecodingModel& model = models_[static_cast<size_t>(chunk.dtype)];
+    const Kernels& simd = kernels();
+    ChangeList& changes = buffers.changes;
+    changes.count = 0;
+    for (uint32_t c = 0, classes = class_count(lane_format(chunk.dtype)); c < classes; ++c) {
+      const ListDecoder* tables = model.tables[stream.window - model.lowest_window + c].get();
+      if (tables == nullptr || members[c] == 0) continue;
+      const size_t first = changes.count;
+      if (!simd.read_list(*tables, members[c], stream.reader, changes)) fail_to_fit();
+      visit(c, std::span(&changes.lanes[first], changes.count - first));
+    }
+    return directions(chunk.stream, stream.reader, changes.count, buffers);
+  }
 
   std::array<DecodingModel, kDtypeCount> models_;
   std::vector<Chunk> chunks_;
@@ -127,9 +175,9 @@ class ContextDecoder final : public SparseDecoder {
 
 }  // namespace
 
-std::unique_ptr<SparseDecoder> make_context_decoder(ByteView section,
-                                                    std::span<const SparseChunk> chunks) {
-  return std::make_unique<ContextDecoder>(section, chunks);
+std::unique_ptr<ContextDecoder> make_context_decoder(ByteView section,
+                                                     std::span<const SparseChunk> chunks) {
+  return std::make_unique<StreamsDecoder>(section, chunks);
 }
 
 }  // namespace pulse::codec

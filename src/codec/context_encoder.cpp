@@ -5,34 +5,6 @@
 namespace pulse::codec {
 namespace {
 
-// Puts the top class where an eighth of the sampled weights are as large or larger. Those seldom
-// change, so little is lost by merging them, and the window reaches further down.
-template <typename Lane>
-uint32_t choose_window(LaneFormat format, ByteView before) {
-  constexpr size_t kRuns = 8;
-  constexpr size_t kRunLanes = 16;
-  if (exponent_count(format) <= kClasses) return 0;
-  const size_t lanes = before.size() / sizeof(Lane);
-  for (size_t run = 0; run < kRuns; ++run) {
-    __builtin_prefetch(&before[lanes * run / kRuns * sizeof(Lane)]);
-  }
-  std::array<uint8_t, 256> counts{};
-  uint32_t top = kClasses - 1;
-  size_t nonzero = 0;
-  for (size_t run = 0; run < kRuns; ++run) {
-    const size_t first = lanes * run / kRuns;
-    for (size_t i = first; i < std::min(lanes, first + kRunLanes); ++i) {
-      const uint32_t exponent = exponent_of(format, load_lane<Lane>(before.data(), i));
-      ++counts[exponent];
-      top = std::max(top, exponent);
-      nonzero += exponent != 0 ? 1 : 0;
-    }
-  }
-  for (size_t above = counts[top]; top >= kClasses && above <= nonzero / 8; above += counts[top])
-    --top;
-  return top - (kClasses - 1);
-}
-
 // The changes of one class in one chunk.
 struct List {
   uint32_t count = 0;
@@ -101,12 +73,10 @@ StreamWriter end_of_stream(std::span<const Record> records, uint8_t* end) {
 
 class ContextEncoder final : public SparseEncoder {
  public:
-  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
-    const LaneFormat format = lane_format(dtype);
-    if (format.exponent_bits == 0) return kernels().scan(format, before, after, changes);
-    chunk_.window = with_lane_type(
-        format.bytes, [&](auto zero) { return choose_window<decltype(zero)>(format, before); });
-    const uint64_t crc = kernels().scan_by_class(format, chunk_.window, before, after, lists_);
+  uint64_t scan(Dtype dtype, Comparison& comparison, ChangeList& changes) override {
+    if (!lists_by_class(Id::kContext, dtype)) return comparison.list_ascending(changes);
+    const auto [crc, window] = comparison.list_by_class(lists_);
+    chunk_.window = window;
     kernels().flatten(lists_, changes, *ranks_);
     for (size_t c = 0; c < kClasses; ++c) {
       const std::span<const ClassLists::Change> list = lists_.of(c);
@@ -257,6 +227,10 @@ class ContextEncoder final : public SparseEncoder {
 };
 
 }  // namespace
+
+bool lists_by_class(Id id, Dtype dtype) {
+  return id == Id::kContext && lane_format(dtype).exponent_bits != 0;
+}
 
 std::unique_ptr<SparseEncoder> make_context_encoder() { return std::make_unique<ContextEncoder>(); }
 

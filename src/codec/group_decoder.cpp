@@ -39,7 +39,10 @@ class Decoder final : public GroupDecoder {
     if (sparse.empty()) {
       in.expect_end();
     } else if (id == Id::kContext) {
-      sparse_ = make_context_decoder(in.raw(in.remaining()), sparse);
+      std::unique_ptr<ContextDecoder> context =
+          make_context_decoder(in.raw(in.remaining()), sparse);
+      context_ = context.get();
+      sparse_ = std::move(context);
     } else {
       sparse_ = make_values_decoder(id == Id::kValuesZstd ? Compressor::kZstd : Compressor::kLz4,
                                     in.raw(in.remaining()), sparse);
@@ -56,6 +59,16 @@ class Decoder final : public GroupDecoder {
     if (bytes.empty()) fail(Code::kInvalidArgument, "chunk {} has no bytes to patch", chunk);
     const Changes changes = decode(chunk, bytes, Pass::kAgain, workspace);
     scatter(lane_format(shapes_[chunk].dtype).bytes, changes.lanes, changes.values, bytes.data());
+  }
+
+  [[nodiscard]] uint32_t window(size_t chunk) const override {
+    const size_t index = context_index(chunk);
+    return context_->window(index);
+  }
+
+  Steps read_steps(size_t chunk, const ClassCounts& members, Workspace& workspace) const override {
+    const size_t index = context_index(chunk);
+    return context_->read_steps(index, members, workspace.buffers());
   }
 
   void decode_dense(size_t chunk, MutableByteView out, Workspace& workspace) const override {
@@ -81,6 +94,13 @@ class Decoder final : public GroupDecoder {
            before.size());
     }
     return sparse_->decode(entries_[chunk].sparse_index, before, pass, workspace.buffers());
+  }
+
+  [[nodiscard]] size_t context_index(size_t chunk) const {
+    if (context_ == nullptr || mode(chunk) != ChunkMode::kSparse) {
+      fail(Code::kInvalidArgument, "chunk {} is not sparse under the context codec", chunk);
+    }
+    return entries_[chunk].sparse_index;
   }
 
   // `rest` is what `in` has left.
@@ -120,6 +140,7 @@ class Decoder final : public GroupDecoder {
   std::vector<ChunkShape> shapes_;
   std::vector<Entry> entries_;
   std::unique_ptr<SparseDecoder> sparse_;
+  const ContextDecoder* context_ = nullptr;  // The same, under that codec.
 };
 
 }  // namespace

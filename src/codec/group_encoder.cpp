@@ -1,6 +1,7 @@
 #include "base/fail.h"
 #include "codec/crc64.h"
 #include "codec/group_frame.h"
+#include "codec/host_comparison.h"
 #include "codec/rewrite.h"
 
 namespace pulse::codec {
@@ -17,9 +18,34 @@ class Encoder final : public GroupEncoder {
               static_cast<uint32_t>(after.size() / element_bytes(dtype))};
     }
     const std::optional<uint32_t> rewritten = rewritten_elements(dtype, before, after);
-    if (!rewritten) return add_changes(dtype, before, after, advance);
+    if (!rewritten) {
+      HostComparison comparison(dtype, before, after);
+      return add({dtype, static_cast<uint32_t>(after.size())}, comparison, advance);
+    }
     const uint64_t old_crc = crc64(before);
     return {{old_crc, add_dense(dtype, after, advance)}, *rewritten};
+  }
+
+  ChunkScan add(ChunkShape shape, Comparison& comparison, uint8_t* advance) override {
+    const Dtype dtype = shape.dtype;
+    const unsigned lane_bytes = lane_format(dtype).bytes;
+    ChangeList& changes = *changes_;
+    const uint64_t crc = frame_.scan(dtype, comparison, changes);
+    ByteView body;
+    const auto write_dense = [&] {
+      body = dense_writer_.pack(dtype, comparison.after());
+      return body.size();
+    };
+    if (frame_.add_changes(shape, changes, write_dense)) {
+      keep_dense(body);
+    }
+    if (changes.count == 0) return {{crc, crc}, 0};
+    const std::span<const uint32_t> lanes(changes.lanes.data(), changes.count);
+    if (advance != nullptr)
+      scatter(lane_bytes, lanes, {changes.values.data(), changes.count}, advance);
+    const uint64_t flips =
+        kernels().crc_of_flips(lane_bytes, shape.bytes, lanes, changes.flips.data());
+    return {{crc ^ flips, crc}, changed_elements(dtype, changes)};
   }
 
   [[nodiscard]] bool full() const override { return frame_.full(); }
@@ -55,27 +81,6 @@ class Encoder final : public GroupEncoder {
     keep_dense(body);
     if (advance != nullptr) std::memmove(advance, chunk.data(), chunk.size());
     return crc;
-  }
-
-  ChunkScan add_changes(Dtype dtype, ByteView before, ByteView after, uint8_t* advance) {
-    const unsigned lane_bytes = lane_format(dtype).bytes;
-    ChangeList& changes = *changes_;
-    const uint64_t crc = frame_.scan(dtype, before, after, changes);
-    ByteView body;
-    const auto write_dense = [&] {
-      body = dense_writer_.pack(dtype, after);
-      return body.size();
-    };
-    if (frame_.add_changes({dtype, static_cast<uint32_t>(after.size())}, changes, write_dense)) {
-      keep_dense(body);
-    }
-    if (changes.count == 0) return {{crc, crc}, 0};
-    const std::span<const uint32_t> lanes(changes.lanes.data(), changes.count);
-    if (advance != nullptr)
-      scatter(lane_bytes, lanes, {changes.values.data(), changes.count}, advance);
-    const uint64_t flips =
-        kernels().crc_of_flips(lane_bytes, after.size(), lanes, changes.flips.data());
-    return {{crc ^ flips, crc}, changed_elements(dtype, changes)};
   }
 
   void keep_dense(ByteView body) { dense_.insert(dense_.end(), body.begin(), body.end()); }

@@ -23,8 +23,8 @@ class GroupFrame {
   [[nodiscard]] bool takes_base() const { return sparse_ != nullptr; }
   // Lists a chunk's changes, and returns the CRC of `after`. Any codec takes an ascending list
   // that another made, but for the context codec with a dtype that has an exponent.
-  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) {
-    return sparse_->scan(dtype, before, after, changes);
+  uint64_t scan(Dtype dtype, Comparison& comparison, ChangeList& changes) {
+    return sparse_->scan(dtype, comparison, changes);
   }
   // Returns whether the chunk went in dense. Calls `dense_bytes` at most once.
   bool add_changes(ChunkShape shape, const ChangeList& changes,

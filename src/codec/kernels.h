@@ -18,7 +18,6 @@ constexpr size_t kMaxBlocks = kChunkBytes / kBlockLanes;
 
 // A number for each lane of a chunk, and room for a kernel to go a little past the last.
 using LaneArray = std::array<uint32_t, kChunkBytes + kWordLanes>;
-using ClassCounts = std::array<uint32_t, kClasses>;
 using ExponentCounts = std::array<uint64_t, 256>;
 
 // The lanes that differ between two chunks.

@@ -3,6 +3,8 @@
 namespace pulse::codec {
 namespace {
 
+constexpr size_t kLeastBytes = 16 * kKiB;  // Under this, a trial takes no time to speak of.
+
 // Counts the units that differ in their top kBits.
 template <typename Unit, unsigned kBits = 8 * sizeof(Unit)>
 uint32_t count_different(ByteView before, ByteView after) {
@@ -14,24 +16,37 @@ uint32_t count_different(ByteView before, ByteView after) {
   return count;
 }
 
+bool looks_rewritten(size_t glanced, size_t lane_bytes) {
+  return 2 * glanced >= kGlanceBytes / lane_bytes;
+}
+
+bool is_rewritten(size_t replaced, size_t lanes) { return 16 * replaced >= 15 * lanes; }
+
 }  // namespace
 
 std::optional<uint32_t> rewritten_elements(Dtype dtype, ByteView before, ByteView after) {
-  constexpr size_t kGlanceBytes = 256;
-  constexpr size_t kLeastBytes = 16 * kKiB;  // Under this, a trial takes no time to speak of.
   if (after.size() < kLeastBytes) return std::nullopt;
   return with_lane_type(lane_format(dtype).bytes, [&]<typename Lane>(Lane) {
     // FP32 weights all change at every step, and a list still pays while their top halves stay.
     constexpr unsigned kBits = sizeof(Lane) == 1 ? 8 : 16;
     std::optional<uint32_t> changed;
     const size_t glanced = count_different<Lane, kBits>(before, after.first(kGlanceBytes));
-    if (2 * glanced < kGlanceBytes / sizeof(Lane)) return changed;
+    if (!looks_rewritten(glanced, sizeof(Lane))) return changed;
     const size_t replaced = count_different<Lane, kBits>(before, after);
-    if (16 * replaced < 15 * (after.size() / sizeof(Lane))) return changed;
+    if (!is_rewritten(replaced, after.size() / sizeof(Lane))) return changed;
     if (sizeof(Lane) < 4) return changed = replaced;
     return changed = element_bytes(dtype) == 4 ? count_different<uint32_t>(before, after)
                                                : count_different<uint64_t>(before, after);
   });
+}
+
+std::optional<uint32_t> rewritten_elements(ChunkShape shape, const Differences& differences) {
+  const unsigned lane_bytes = lane_format(shape.dtype).bytes;
+  if (shape.bytes < kLeastBytes || !looks_rewritten(differences.glanced, lane_bytes) ||
+      !is_rewritten(differences.replaced, shape.bytes / lane_bytes)) {
+    return std::nullopt;
+  }
+  return element_bytes(shape.dtype) > lane_bytes ? differences.pairs : differences.lanes;
 }
 
 }  // namespace pulse::codec

@@ -29,7 +29,7 @@ class SparseEncoder {
 
   // Lists a chunk's changes, and returns the CRC of `after`. The list ascends, unless this is the
   // context codec and the dtype has an exponent.
-  virtual uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) = 0;
+  virtual uint64_t scan(Dtype dtype, Comparison& comparison, ChangeList& changes) = 0;
 
   // Prepares to store the chunk last scanned, which has changes. Returns the size under which its
   // dense form is better: 0 if that is not worth trying.
@@ -56,11 +56,18 @@ class SparseDecoder {
                          Workspace::Buffers& buffers) const = 0;
 };
 
+class ContextDecoder : public SparseDecoder {
+ public:
+  [[nodiscard]] virtual uint32_t window(size_t chunk) const = 0;
+  virtual Steps read_steps(size_t chunk, const ClassCounts& members,
+                           Workspace::Buffers& buffers) const = 0;
+};
+
 std::unique_ptr<SparseEncoder> make_context_encoder();
 std::unique_ptr<SparseEncoder> make_values_encoder(Compressor compressor);
 
-std::unique_ptr<SparseDecoder> make_context_decoder(ByteView section,
-                                                    std::span<const SparseChunk> chunks);
+std::unique_ptr<ContextDecoder> make_context_decoder(ByteView section,
+                                                     std::span<const SparseChunk> chunks);
 std::unique_ptr<SparseDecoder> make_values_decoder(Compressor compressor, ByteView section,
                                                    std::span<const SparseChunk> chunks);
 

@@ -17,8 +17,8 @@ class ValuesEncoder final : public SparseEncoder {
  public:
   explicit ValuesEncoder(Compressor compressor) : compressor_(compressor) {}
 
-  uint64_t scan(Dtype dtype, ByteView before, ByteView after, ChangeList& changes) override {
-    return kernels().scan(lane_format(dtype), before, after, changes);
+  uint64_t scan(Dtype /*dtype*/, Comparison& comparison, ChangeList& changes) override {
+    return comparison.list_ascending(changes);
   }
 
   size_t propose(ChunkShape shape, const ChangeList& changes) override {

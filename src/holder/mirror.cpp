@@ -15,8 +15,15 @@
 namespace pulse {
 
 struct Mirror::Block {
-  Pages pages;
+  std::optional<Pages> pages;
   uint64_t number = 0;
+  std::optional<cuda::Resource> pinning;  // Null if that was tried and failed.
+  // In place of pages.
+  std::shared_ptr<cuda::Gpu> gpu;
+  cuda::DeviceMemory device;
+  uint64_t device_bytes = 0;
+
+  [[nodiscard]] uint64_t size() const { return pages ? pages->bytes().size() : device_bytes; }
 };
 
 namespace {
@@ -28,21 +35,20 @@ constexpr std::string_view kLock = "mirror-lock";
 constexpr std::string_view kBlockPrefix = "mirror-block-";
 constexpr uint64_t kAlignment = 64;
 
-class SlotWeights final : public Weights {
- public:
-  SlotWeights(LayoutPtr layout, std::vector<Mirror::Slot> slots)
-      : layout_(std::move(layout)), slots_(std::move(slots)) {}
-
-  [[nodiscard]] const LayoutPtr& layout() const override { return layout_; }
-  [[nodiscard]] ByteView read(size_t tensor, uint64_t offset,
-                              MutableByteView scratch) const override {
-    return slots_[tensor].bytes().subspan(offset, scratch.size());
+// For a slot that moves between the host and a GPU, or between two GPUs.
+void copy_slot(const Mirror::Slot& from, const Mirror::Slot& to) {
+  const TensorMemory source{from.bytes().data(), from.on_gpu()};
+  Scratch scratch;
+  for (uint64_t done = 0; done < from.size(); done += kBatchBytes) {
+    const ByteView bytes =
+        read_memory(source, done, scratch.take(std::min(kBatchBytes, from.size() - done)));
+    if (const GpuPointer place = to.on_gpu()) {
+      place.gpu->write(place + done, bytes);
+    } else {
+      std::ranges::copy(bytes, &to.bytes()[done]);
+    }
   }
-
- private:
-  LayoutPtr layout_;
-  std::vector<Mirror::Slot> slots_;
-};
+}
 
 void check_crcs(const Mirror::Slots& slots, const RunOptions& run) {
   std::vector<const Mirror::Slot*> list;
@@ -58,7 +64,12 @@ void check_crcs(const Mirror::Slots& slots, const RunOptions& run) {
 }  // namespace
 
 MutableByteView Mirror::Slot::bytes() const {
-  return block ? block->pages.bytes().subspan(offset, end - begin) : MutableByteView();
+  return block && block->pages ? block->pages->bytes().subspan(offset, size()) : MutableByteView();
+}
+
+GpuPointer Mirror::Slot::on_gpu() const {
+  return block && block->gpu ? GpuPointer{block->gpu.get(), block->device.address + offset}
+                             : GpuPointer();
 }
 
 Mirror::Mirror(Backing backing, fs::path folder, const RunOptions& run)
@@ -104,7 +115,7 @@ void Mirror::forget_damaged(std::string_view cause, const Observer& observer) {
   unsettle();
   slots_.clear();
   held_bytes_ = 0;
-  open_block_.reset();
+  open_blocks_.clear();
   saved_files_.reset();
   next_block_ = 0;
   remove_stray_blocks();
@@ -117,14 +128,14 @@ const Mirror::Slot* Mirror::find(const TensorInfo& info, uint64_t begin, uint64_
   return slot.info == info && slot.begin == begin && slot.end == end ? &slot : nullptr;
 }
 
-std::unique_ptr<Weights> Mirror::weights(const LayoutPtr& layout) const {
-  std::vector<Slot> whole;
+std::shared_ptr<const MemoryWeights> Mirror::weights(const LayoutPtr& layout) const {
+  std::vector<TensorMemory> whole;
   for (const TensorInfo& info : layout->tensors()) {
     const Slot* slot = find(info, 0, layout->bytes(whole.size()));
     if (slot == nullptr) return nullptr;
-    whole.push_back({{}, 0, slot->end, 0, slot->block, slot->offset});
+    whole.push_back({slot->bytes().data(), slot->on_gpu(), nullptr, slot->block});
   }
-  return std::make_unique<SlotWeights>(layout, std::move(whole));
+  return std::make_shared<const MemoryWeights>(layout, std::move(whole));
 }
 
 void Mirror::unsettle() {
@@ -139,8 +150,8 @@ void Mirror::unsettle() {
 void Mirror::drop_unless(const std::function<bool(const Slot&)>& keep) {
   if (std::erase_if(slots_, [&](const auto& entry) { return !keep(entry.second); }) == 0) return;
   held_bytes_ = 0;
-  for (const auto& entry : slots_) held_bytes_ += entry.second.bytes().size();
-  if (open_block_.use_count() == 1) open_block_.reset();
+  for (const auto& entry : slots_) held_bytes_ += entry.second.size();
+  drop_unused_blocks();
   remove_stray_blocks();
 }
 
@@ -148,42 +159,86 @@ fs::path Mirror::block_path(uint64_t number) const {
   return folder_ / fmt::format("{}{}", kBlockPrefix, number);
 }
 
-std::shared_ptr<Mirror::Block> Mirror::new_block(uint64_t bytes) {
+void Mirror::drop_unused_blocks() {
+  std::erase_if(open_blocks_, [](const auto& open) { return open.second.block.use_count() <= 1; });
+}
+
+// Null if the GPU has no room.
+std::shared_ptr<Mirror::Block> Mirror::new_block(uint64_t bytes, cuda::Gpu* gpu) {
   const uint64_t number = next_block_++;
+  if (gpu != nullptr) {
+    std::optional<cuda::DeviceMemory> memory = gpu->device().allocate(bytes);
+    if (!memory) return nullptr;
+    return std::make_shared<Block>(
+        Block{{}, number, {}, gpu->shared_from_this(), *std::move(memory), bytes});
+  }
   if (backing_ == Backing::kMemory)
     return std::make_shared<Block>(Block{Pages::anonymous(bytes), number});
   const File file = lock_ ? File::create(block_path(number)) : File::anonymous(folder_);
   return std::make_shared<Block>(Block{Pages::of_file(file, bytes), number});
 }
 
-void Mirror::reserve(uint64_t bytes, size_t count) {
-  if (bytes == 0) return;
-  open_block_ = new_block(bytes + count * kAlignment);
-  open_offset_ = 0;
+void Mirror::fit(const std::vector<Shard>& shards, bool reserve) {
+  std::set<const Slot*> kept;
+  uint64_t missing = 0;
+  for (const Shard& shard : shards) {
+    const Slot* slot = find(shard.info, shard.begin, shard.end);
+    kept.insert(slot);
+    if (slot == nullptr) missing += shard.end - shard.begin;
+  }
+  drop_unless([&](const Slot& slot) { return kept.contains(&slot); });
+  if (reserve && missing != 0) {
+    open_blocks_[nullptr] = {new_block(missing + shards.size() * kAlignment, nullptr)};
+  }
 }
 
-Mirror::Slot& Mirror::place(const TensorInfo& info, uint64_t begin, uint64_t end) {
-  if (find(info, begin, end) != nullptr) return slots_.find(info.name)->second;
+bool Mirror::allocate(Slot& slot, cuda::Gpu* gpu) {
   // Blocks grow with the mirror, so that a tiny model takes little, and a huge one stays within the
   // kernel's limit of about 65,000 mappings.
   const uint64_t shared_block_bytes = std::max(32 * kMiB, held_bytes_ / 64);
-  const uint64_t bytes = end - begin;
-  const bool fits = open_block_ && open_offset_ + bytes <= open_block_->pages.bytes().size();
+  const uint64_t bytes = slot.size();
+  if (bytes == 0) return true;
+  OpenBlock& open = open_blocks_[gpu];
+  const uint64_t last = open.block ? open.block->size() : 0;
+  if (open.offset + bytes > last) {
+    if (bytes >= shared_block_bytes / 16) return (slot.block = new_block(bytes, gpu)) != nullptr;
+    open = {new_block(std::min(shared_block_bytes, 2 * std::max(last, bytes)) + kAlignment, gpu)};
+    if (!open.block) return false;
+  }
+  slot.block = open.block;
+  slot.offset = open.offset;
+  open.offset += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return true;
+}
+
+Mirror::Slot& Mirror::place(const TensorInfo& info, uint64_t begin, uint64_t end, cuda::Gpu* gpu) {
+  Slot* const old = find(info, begin, end) != nullptr ? &slots_.find(info.name)->second : nullptr;
+  if (old != nullptr && (old->on_gpu().gpu == gpu || begin == end)) return *old;
+
   Slot slot{info, begin, end};
-  if (!fits && bytes >= shared_block_bytes / 16) {
-    slot.block = new_block(bytes);
-  } else if (bytes > 0) {
-    if (!fits) {
-      const uint64_t last = open_block_ ? open_block_->pages.bytes().size() : 0;
-      reserve(std::min(shared_block_bytes, 2 * std::max(last, bytes)), 1);
-    }
-    slot.block = open_block_;
-    slot.offset = open_offset_;
-    open_offset_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  if (gpu == nullptr || full_gpus_.contains(gpu) || !allocate(slot, gpu)) {
+    if (gpu != nullptr) full_gpus_.insert(gpu);
+    if (old != nullptr && !old->on_gpu()) return *old;
+    allocate(slot, nullptr);
+  }
+  if (old != nullptr) {
+    copy_slot(*old, slot);
+    slot.crc = old->crc;
+    *old = std::move(slot);
+    drop_unused_blocks();
+    return *old;
   }
   Slot& placed = slots_[info.name];
-  held_bytes_ += bytes - placed.bytes().size();
+  held_bytes_ += slot.size() - placed.size();
   return placed = std::move(slot);
+}
+
+bool Mirror::pin(const Slot& slot, const cuda::Device& device) {
+  // A file's pages cannot be written back while they are pinned.
+  if (!slot.block || !slot.block->pages || backing_ != Backing::kMemory) return false;
+  Block& block = *slot.block;
+  if (!block.pinning) block.pinning = device.pin(block.pages->bytes());
+  return *block.pinning != nullptr;
 }
 
 void Mirror::settle(Label label) {
@@ -247,7 +302,7 @@ void Mirror::load(ByteView table) {
         const File file = File::open_or_create(block_path(number));
         block = std::make_shared<Block>(Block{Pages::of_file(file, file.size()), number});
       }
-      const uint64_t size = block->pages.bytes().size();
+      const uint64_t size = block->size();
       if (slot.offset > size || slot.end - slot.begin > size - slot.offset) {
         fail(Code::kCorrupt, "{} is cut short", quote(block_path(number).filename().string()));
       }
@@ -255,7 +310,7 @@ void Mirror::load(ByteView table) {
       next_block_ = std::max(next_block_, number + 1);
     }
     slots_[slot.info.name] = slot;
-    held_bytes_ += slot.bytes().size();
+    held_bytes_ += slot.size();
   }
   in.expect_end();
   label_ = std::move(label);
@@ -265,7 +320,9 @@ void Mirror::load(ByteView table) {
 void Mirror::remove_stray_blocks() const {
   if (!lock_) return;
   std::set<uint64_t> numbers;
-  if (open_block_) numbers.insert(open_block_->number);
+  for (const auto& open : open_blocks_) {
+    if (open.second.block) numbers.insert(open.second.block->number);
+  }
   for (const auto& entry : slots_) {
     if (entry.second.block) numbers.insert(entry.second.block->number);
   }

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <set>
+
 #include "base/pages.h"
+#include "cuda/gpu.h"
+#include "patch/live_model.h"
+#include "pulse/publisher.h"
 #include "stream/records.h"
-#include "tensor/weights.h"
 
 namespace pulse {
 
-// A process's own copy of the weights, or of its shards of them: in memory, or in mapped files that
-// a later process can take up.
+// A process's own copy of the weights, or of its shards of them: in memory, on GPUs, or in mapped
+// files that a later process can take up.
 class Mirror {
  public:
   struct Block;
@@ -21,7 +25,10 @@ class Mirror {
     std::shared_ptr<Block> block;
     uint64_t offset = 0;  // In the block.
 
+    [[nodiscard]] uint64_t size() const { return end - begin; }
+    // One of these two is empty.
     [[nodiscard]] MutableByteView bytes() const;
+    [[nodiscard]] GpuPointer on_gpu() const;
   };
   using Slots = std::map<std::string, Slot, std::less<>>;
 
@@ -51,21 +58,33 @@ class Mirror {
   // Null unless the mirror has exactly this.
   [[nodiscard]] const Slot* find(const TensorInfo& info, uint64_t begin, uint64_t end) const;
   // Whole tensors that stay readable as long as the result lives. Null if one is missing.
-  [[nodiscard]] std::unique_ptr<Weights> weights(const LayoutPtr& layout) const;
+  [[nodiscard]] std::shared_ptr<const MemoryWeights> weights(const LayoutPtr& layout) const;
 
   // Must come before any write to a slot.
   void unsettle();
   void drop_unless(const std::function<bool(const Slot&)>& keep);
-  // Lets slots of `bytes` in all, in `count` tensors, share one block.
-  void reserve(uint64_t bytes, size_t count);
-  // The slot with this name, made anew unless it has exactly this type and range.
-  Slot& place(const TensorInfo& info, uint64_t begin, uint64_t end);
+  // Drops every slot that is not one of the shards. With `reserve`, those that are missing will
+  // share one block of the host's memory.
+  void fit(const std::vector<Shard>& shards, bool reserve = true);
+  // The slot with this name, made anew unless it has exactly this type and range. It is moved to
+  // `gpu`, or with none to the host. Once a GPU has had no room, new slots stay on the host.
+  Slot& place(const TensorInfo& info, uint64_t begin, uint64_t end, cuda::Gpu* gpu = nullptr);
+  // Lets GPUs read a slot on the host directly, and returns whether they can.
+  bool pin(const Slot& slot, const cuda::Device& device);
   // Every slot's CRC must be set by now.
   void settle(Label label);
 
  private:
+  // Where the next small slot goes.
+  struct OpenBlock {
+    std::shared_ptr<Block> block;
+    uint64_t offset = 0;
+  };
+
   [[nodiscard]] fs::path block_path(uint64_t number) const;
-  std::shared_ptr<Block> new_block(uint64_t bytes);
+  std::shared_ptr<Block> new_block(uint64_t bytes, cuda::Gpu* gpu);
+  bool allocate(Slot& slot, cuda::Gpu* gpu);
+  void drop_unused_blocks();
   void save();
   void load(ByteView table);
   void remove_stray_blocks() const;
@@ -75,8 +94,8 @@ class Mirror {
   std::optional<File> lock_;
   Slots slots_;
   std::optional<Label> label_;
-  std::shared_ptr<Block> open_block_;
-  uint64_t open_offset_ = 0;
+  std::map<cuda::Gpu*, OpenBlock> open_blocks_;  // The host's is under null.
+  std::set<cuda::Gpu*> full_gpus_;
   uint64_t next_block_ = 0;
   uint64_t held_bytes_ = 0;  // In all slots.
   std::optional<Hash> saved_files_;

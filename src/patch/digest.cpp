@@ -6,8 +6,55 @@
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "codec/crc64.h"
+#include "cuda/checksums.h"
+#include "cuda/gpu.h"
 
 namespace pulse {
+
+namespace {
+
+Extents read_on_gpu(cuda::Gpu& gpu, const Tensors& tensors, std::span<const Range> ranges) {
+  std::vector<cuda::Run> runs;
+  for (const Range& range : ranges) {
+    runs.push_back({tensors.on_gpu(range.tensor) + range.begin, range.size()});
+  }
+  Extents found;
+  gpu.with_queue([&](cuda::Queue& queue) {
+    for (const uint64_t crc : cuda::crcs(queue, runs)) found.push_back({ranges[found.size()], crc});
+  });
+  return found;
+}
+
+Extents read_on_host(const Tensors& tensors, std::span<const Range> ranges, uint64_t step,
+                     const RunOptions& run) {
+  const unsigned threads = thread_count(run.threads);
+  std::vector<Scratch> scratch(threads);
+  std::vector<Extents> found(threads);
+  for_each_window(ranges, step, run, "verify", [&](unsigned worker, const Range& window) {
+    const ByteView bytes =
+        tensors.read(window.tensor, window.begin, scratch[worker].take(window.size()));
+    add_extent(found[worker], {window, codec::crc64_from_memory(bytes)});
+  });
+  return joined(found);
+}
+
+Extents read_extents(const Tensors& tensors, std::span<const Range> ranges, const RunOptions& run) {
+  const auto place_of = [&](size_t tensor) {
+    const TensorMemory* memory = tensors.memory(tensor);
+    // Each read through an owner has a price, so those are few and large.
+    const uint64_t step = memory != nullptr && memory->access ? kBatchBytes : kWindowBytes;
+    return std::pair(tensors.on_gpu(tensor).gpu, step);
+  };
+  std::vector<Extents> found;
+  for (const auto& [place, some] : sorted_by(ranges, place_of)) {
+    const auto [gpu, step] = place;
+    found.push_back(gpu != nullptr ? read_on_gpu(*gpu, tensors, some)
+                                   : read_on_host(tensors, some, step, run));
+  }
+  return joined(found);
+}
+
+}  // namespace
 
 void add_extent(Extents& extents, const Extent& extent) {
   if (extents.empty() || extents.back().range.tensor != extent.range.tensor ||
@@ -34,12 +81,24 @@ std::vector<uint64_t> range_crcs(const Extents& extents, size_t tensors) {
   return crcs;
 }
 
-std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents) {
-  std::erase_if(extents, [](const Extent& extent) { return extent.range.size() == 0; });
+std::vector<uint64_t> read_range_crcs(const Tensors& tensors, std::span<const Range> ranges,
+                                      size_t count, const RunOptions& run) {
+  Extents extents = read_extents(tensors, ranges, run);
+  sort_extents(extents);
+  return range_crcs(extents, count);
+}
+
+void sort_extents(Extents& extents) {
   std::sort(extents.begin(), extents.end(), [](const Extent& left, const Extent& right) {
     return std::tie(left.range.tensor, left.range.begin) <
            std::tie(right.range.tensor, right.range.begin);
   });
+}
+
+std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents) {
+  std::erase_if(extents, [](const Extent& extent) { return extent.range.size() == 0; });
+  sort_extents(extents);
+
   auto next = extents.begin();
   for (size_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
     uint64_t covered = 0;
@@ -64,16 +123,7 @@ std::vector<uint64_t> read_crcs(const Weights& weights, const RunOptions& run, E
   std::vector<Range> unread = whole_tensors(layout);
   for (const Extent& extent : known) unread[extent.range.tensor].end = 0;
 
-  const unsigned threads = thread_count(run.threads);
-  std::vector<Scratch> scratch(threads);
-  std::vector<Extents> found(threads);
-  for_each_window(unread, kWindowBytes, run, "verify", [&](unsigned worker, const Range& window) {
-    const ByteView bytes =
-        weights.read(window.tensor, window.begin, scratch[worker].take(window.size()));
-    add_extent(found[worker], {window, codec::crc64_from_memory(bytes)});
-  });
-  found.push_back(std::move(known));
-  return tensor_crcs(layout, joined(found));
+  return tensor_crcs(layout, joined({read_extents(weights, unread, run), std::move(known)}));
 }
 
 Hash weights_digest(const Layout& layout, std::span<const uint64_t> crcs) {

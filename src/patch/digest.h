@@ -24,6 +24,11 @@ Extents joined(const std::vector<Extents>& lists);
 
 // For each tensor, the CRC of its extents joined in the order given.
 std::vector<uint64_t> range_crcs(const Extents& extents, size_t tensors);
+// For each of `count` tensors, the CRC of its one range, taken where the bytes are.
+std::vector<uint64_t> read_range_crcs(const Tensors& tensors, std::span<const Range> ranges,
+                                      size_t count, const RunOptions& run);
+void sort_extents(Extents& extents);
+
 // Each tensor's CRC. Throws kInvalidArgument unless the extents cover every byte exactly once.
 std::vector<uint64_t> tensor_crcs(const Layout& layout, Extents extents);
 // The same, reading those tensors that `known` does not touch.

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/parallel.h"
+#include "patch/gpu_encoding.h"
 #include "patch/task_cost.h"
 
 namespace pulse {
@@ -38,11 +39,6 @@ class Turns {
 
 }  // namespace
 
-struct PatchEncoder::Chunk {
-  const Segment* segment;
-  Range range;
-};
-
 struct PatchEncoder::Coder {
   std::unique_ptr<codec::GroupEncoder> group;
   Scratch before;
@@ -52,15 +48,25 @@ struct PatchEncoder::Coder {
   Totals totals;
   uint64_t read_bytes = 0;
 
-  void add(const Segment& segment, const Range& range) {
+  // Takes the first chunk, or as many as a GPU takes at once, and returns how many.
+  size_t add_some(codec::Id codec, std::span<const SegmentChunk> waiting) {
+    const auto& [segment, range] = waiting[0];
+    if (segment->after_on_gpu) {
+      return encode_on_gpu(
+          waiting, codec, *group,
+          [&](const SegmentChunk& chunk, const codec::ChunkScan& scan) { note(chunk, scan); });
+    }
     const ByteView old =
-        segment.before ? segment.before(range.begin, before.take(range.size())) : ByteView();
-    uint8_t* advance = segment.advance == nullptr
-                           ? nullptr
-                           : segment.advance + (range.begin - segment.range.begin);
-    const codec::ChunkScan scan = group->add(
-        segment.dtype, old, segment.after(range.begin, after.take(range.size())), advance);
-    if (segment.before) add_extent(totals.before, {range, scan.crcs.before});
+        segment->before ? segment->before(range.begin, before.take(range.size())) : ByteView();
+    note(waiting[0],
+         group->add(segment->dtype, old, segment->after(range.begin, after.take(range.size())),
+                    waiting[0].advance()));
+    return 1;
+  }
+
+  void note(const SegmentChunk& chunk, const codec::ChunkScan& scan) {
+    const Range& range = chunk.range;
+    if (chunk.segment->has_base()) add_extent(totals.before, {range, scan.crcs.before});
     add_extent(totals.after, {range, scan.crcs.after});
     totals.changed += scan.changed;
     read_bytes += range.size();
@@ -95,13 +101,13 @@ PatchEncoder::PatchEncoder(Codec codec, RunOptions run, uint64_t expected_bytes,
 PatchEncoder::~PatchEncoder() = default;
 
 void PatchEncoder::add(std::span<const Segment> segments) {
-  std::vector<std::vector<Chunk>> tasks(1);
+  std::vector<std::vector<SegmentChunk>> tasks(1);
   for (const Segment& segment : segments) {
     const Range& whole = segment.range;
     for (uint64_t at = whole.begin, end = 0; at < whole.end; at = end) {
       end = next_edge(at, kCellBytes, whole.end);
       tasks.back().push_back({&segment, {whole.tensor, at, end}});
-      if (ends_task(open_cost_, end - at, segment.before != nullptr)) tasks.emplace_back();
+      if (ends_task(open_cost_, end - at, segment.has_base())) tasks.emplace_back();
     }
   }
 
@@ -114,9 +120,9 @@ void PatchEncoder::add(std::span<const Segment> segments) {
         const std::lock_guard lock(turns.mutex);
         coder = take_coder();
       }
-      for (const Chunk& chunk : tasks[task]) {
+      for (std::span<const SegmentChunk> waiting = tasks[task]; !waiting.empty();) {
         run_.cancel.check();
-        coder->add(*chunk.segment, chunk.range);
+        waiting = waiting.subspan(coder->add_some(codec_, waiting));
       }
       const bool stays_open = task + 1 == tasks.size();
       if (!stays_open) coder->close_group();

@@ -17,6 +17,25 @@ struct Segment {
   TensorReader after;
   TensorReader before;         // Empty if there is no base.
   uint8_t* advance = nullptr;  // If given, where the range's new bytes end up: `before`'s memory.
+  // With `after_on_gpu` the work is done on that GPU, where the other two are if they are set. All
+  // point to the range's first byte and have no strides, and each stands in for its reader.
+  GpuPointer after_on_gpu;
+  GpuPointer before_on_gpu;
+  GpuPointer advance_on_gpu;
+  bool before_is_pinned = false;
+
+  [[nodiscard]] bool has_base() const { return before || before_on_gpu; }
+};
+
+// Up to a cell of a segment.
+struct SegmentChunk {
+  const Segment* segment;
+  Range range;
+
+  [[nodiscard]] uint64_t offset() const { return range.begin - segment->range.begin; }
+  [[nodiscard]] uint8_t* advance() const {
+    return segment->advance == nullptr ? nullptr : segment->advance + offset();
+  }
 };
 
 struct EncodedGroup {
@@ -45,7 +64,6 @@ class PatchEncoder {
 
  private:
   struct Coder;
-  struct Chunk;
 
   std::unique_ptr<Coder> take_coder();
   void emit_from(Coder& coder);

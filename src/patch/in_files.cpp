@@ -6,7 +6,7 @@
 #include "folder/target_folder.h"
 #include "patch/base_check.h"
 #include "patch/checkpoint_notes.h"
-#include "patch/memory_weights.h"
+#include "patch/copy_tensors.h"
 #include "patch/patch_file.h"
 #include "tensor/file_names.h"
 
@@ -144,13 +144,13 @@ PatchInfo inspect_patch(const fs::path& patch) {
 std::vector<Tensor> load_checkpoint(const fs::path& checkpoint) {
   const auto weights = open_checkpoint(checkpoint);
   std::vector<Tensor> tensors;
-  std::vector<Destination> destinations;
+  std::vector<TensorCopy> copies;
   tensors.reserve(weights->layout()->tensors().size());
   for (const TensorInfo& info : weights->layout()->tensors()) {
     tensors.push_back({info, Bytes(info.bytes())});
-    destinations.push_back({destinations.size(), tensors.back().data});
+    copies.push_back({copies.size(), info.bytes(), {tensors.back().data.data()}});
   }
-  copy_tensors(*weights, destinations, 0);
+  copy_tensors(*weights, copies, 0);
   weights->check_unchanged();
   return tensors;
 }

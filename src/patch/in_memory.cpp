@@ -1,12 +1,13 @@
-// The calls of pulse/patch.h that work on tensors in memory.
+#include "patch/in_memory.h"
+
 #include <sys/mman.h>
 
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "patch/base_check.h"
-#include "patch/memory_weights.h"
+#include "patch/live_model.h"
+#include "patch/model_writer.h"
 #include "patch/patch_file.h"
-#include "patch/staged_changes.h"
 
 namespace pulse {
 namespace {
@@ -23,13 +24,6 @@ Chain chain_of(ByteView patch, const MemoryWeights& base, const RunOptions& run)
   chain.append(open.index, open.read_part,
                index.same_tensors ? Chain::Files::kIgnore : Chain::Files::kFollow);
   return chain;
-}
-
-std::vector<TensorView> read_only(std::span<const MutableTensorView> tensors) {
-  std::vector<TensorView> views;
-  views.reserve(tensors.size());
-  for (const MutableTensorView& tensor : tensors) views.push_back({tensor.info, tensor.data});
-  return views;
 }
 
 constexpr uintptr_t kHugePageBytes = 2 * kMiB;
@@ -72,12 +66,44 @@ void reserve_patch(Bytes& patch, uint64_t needed, uint64_t dense_bytes, Codec co
 
 }  // namespace
 
+// A patch that is decoded and proved against a model, which it has not yet touched.
+class ReadyPatch {
+ public:
+  ReadyPatch(ByteView patch, const LiveModelPtr& model, const RunOptions& run)
+      : base_(*model), replay_(chain_of(patch, base_, run), &base_) {
+    if (replay_.layout()->tensors() != base_.layout()->tensors()) {
+      fail(Code::kInvalidArgument,
+           "the patch changes names, shapes or dtypes, so it cannot be applied in place");
+    }
+    prove_patches(replay_, run, [&] {
+      decoded_ = Decoded::of(replay_, 0, run);
+      return decoded_.changes ? decoded_.changes->proof() : ReplayProof{*decoded_.crcs};
+    });
+    writer_.emplace(decoded_, replay_.chain().links().back().index->target.weights, model, run);
+  }
+
+  void write() const {
+    try {
+      writer_->write(false);
+    } catch (const Error& error) {
+      if (error.code() != Code::kWrongBase) throw;
+      fail(Code::kWrongBase, "the weights changed between stage and commit; reload them in full");
+    }
+  }
+
+ private:
+  MemoryWeights base_;
+  Replay replay_;
+  Decoded decoded_;
+  std::optional<ModelWriter> writer_;
+};
+
 PatchInfo inspect_patch(ByteView patch) {
   return describe_patch(*OpenPatch::of_bytes(patch).index, patch.size());
 }
 
-Bytes diff(std::span<const TensorView> before, std::span<const TensorView> after,
-           const DiffOptions& options, const RunOptions& run) {
+Bytes diff(const LiveModel& before, const LiveModel& after, const DiffOptions& options,
+           const RunOptions& run) {
   const MemoryWeights old_weights(before);
   const MemoryWeights new_weights(after, old_weights.layout());
   Bytes patch;
@@ -90,57 +116,36 @@ Bytes diff(std::span<const TensorView> before, std::span<const TensorView> after
   return patch;
 }
 
-std::string digest(std::span<const TensorView> tensors, const RunOptions& run) {
-  return to_hex(read_digest(MemoryWeights(tensors), run));
+Bytes diff(std::span<const TensorView> before, std::span<const TensorView> after,
+           const DiffOptions& options, const RunOptions& run) {
+  return diff(LiveModel(before), LiveModel(after), options, run);
 }
 
-struct StagedPatch::Impl {
-  Impl(ByteView patch, std::span<const MutableTensorView> weights, const RunOptions& run)
-      : base(read_only(weights)), replay(chain_of(patch, base, run), &base), threads(run.threads) {}
+std::string digest(const LiveModel& model, const RunOptions& run) {
+  return to_hex(read_digest(MemoryWeights(model), run));
+}
 
-  MemoryWeights base;
-  Replay replay;
-  unsigned threads;
-  std::optional<StagedChanges> changes;
-  std::vector<Destination> destinations;
+std::string digest(std::span<const TensorView> tensors, const RunOptions& run) {
+  return digest(LiveModel(tensors), run);
+}
+
+struct StagedPatch::Impl : ReadyPatch {
+  using ReadyPatch::ReadyPatch;
 };
 
 StagedPatch::StagedPatch(ByteView patch, std::span<const MutableTensorView> weights,
                          const RunOptions& run)
-    : impl_(std::make_unique<Impl>(patch, weights, run)) {
-  const Layout& layout = *impl_->replay.layout();
-  if (layout.tensors() != impl_->base.layout()->tensors()) {
-    fail(Code::kInvalidArgument,
-         "the patch changes names, shapes or dtypes, so it cannot be applied in place");
-  }
-  prove_patches(impl_->replay, run,
-                [&] { return impl_->changes.emplace(impl_->replay, 0, run).proof(); });
-  for (const MutableTensorView& tensor : weights) {
-    impl_->destinations.push_back({*layout.find(tensor.info.name), tensor.data});
-  }
-  const std::vector<uint64_t>& crcs = impl_->changes->proof().crcs;
-  impl_->destinations =
-      without_ties(std::move(impl_->destinations), layout,
-                   [&](size_t one, size_t other) { return crcs[one] == crcs[other]; });
-}
+    : impl_(std::make_unique<Impl>(patch, std::make_shared<const LiveModel>(weights), run)) {}
 
 StagedPatch::~StagedPatch() = default;
 
 void StagedPatch::commit() {
   if (!impl_) fail(Code::kInvalidArgument, "the patch has already been committed");
-  const std::unique_ptr<Impl> staged = std::move(impl_);
-  std::vector<uint8_t*> targets(staged->replay.layout()->tensors().size());
-  std::vector<Destination> whole;
-  for (const Destination& destination : staged->destinations) {
-    targets[destination.tensor] = destination.data.data();
-    if (staged->changes->kind(destination.tensor) == StagedChanges::Kind::kWhole) {
-      whole.push_back(destination);
-    }
-  }
-  if (!staged->changes->scatter(targets, staged->threads)) {
-    fail(Code::kWrongBase, "the weights changed between stage and commit; reload them in full");
-  }
-  copy_tensors(staged->replay, whole, staged->threads);
+  std::exchange(impl_, nullptr)->write();
+}
+
+void apply(ByteView patch, const LiveModelPtr& model, const RunOptions& run) {
+  ReadyPatch(patch, model, run).write();
 }
 
 void apply(ByteView patch, std::span<const MutableTensorView> weights, const RunOptions& run) {
@@ -149,7 +154,7 @@ void apply(ByteView patch, std::span<const MutableTensorView> weights, const Run
 
 std::vector<Tensor> apply_copy(ByteView patch, std::span<const TensorView> before,
                                const RunOptions& run) {
-  const MemoryWeights base(before);
+  const MemoryWeights base{LiveModel(before)};
   const Replay replay(chain_of(patch, base, run), &base);
   std::vector<Tensor> tensors;
   for (const TensorInfo& info : replay.layout()->tensors()) tensors.push_back({info, {}});

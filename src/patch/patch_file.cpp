@@ -56,6 +56,12 @@ PatchInfo write_patch(const Weights& before, const Weights& after, bool tensors_
     const auto origin = origins.emplace_back(base ? find_same(*base, info) : std::nullopt);
     segments.push_back({range, info.dtype, reader_of(after, range.tensor),
                         origin ? reader_of(before, *origin) : nullptr});
+    const GpuPointer now = after.on_gpu(range.tensor);
+    const GpuPointer old = origin ? before.on_gpu(*origin) : GpuPointer();
+    if (now.strides == nullptr && old.strides == nullptr) {
+      segments.back().after_on_gpu = now;
+      if (old.gpu == now.gpu) segments.back().before_on_gpu = old;
+    }
   }
   Part body;
   PatchEncoder encoder(options.codec, run, layout.total_bytes(), [&](const EncodedGroup& group) {

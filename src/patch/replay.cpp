@@ -38,14 +38,6 @@ void compare(ByteView before, ByteView after, unsigned lane_bytes, std::vector<u
 
 }  // namespace
 
-struct Replay::Cursor::Found {
-  const OpenGroup& group;
-  uint32_t number;
-  ChunkMode mode;
-  uint64_t offset;  // In the window.
-  uint32_t bytes;
-};
-
 Replay::Replay(Chain chain, const Weights* base)
     : chain_(std::move(chain)), base_(base), groups_(chain_) {}
 
@@ -122,7 +114,7 @@ void Replay::Cursor::for_each_chunk(size_t link, const Range& window, const Acti
       if (mode != ChunkMode::kDense && link == first_link_ && !ancestor_) {
         fail(Code::kCorrupt, "the patch lacks the bytes of a tensor that it adds");
       }
-      action(Found{*group, chunk->number, mode, offset, chunk->bytes});
+      action(Stored{group, chunk->number, mode, offset, chunk->bytes});
       offset += chunk->bytes;
     }
   } catch (const Error& error) {
@@ -130,14 +122,20 @@ void Replay::Cursor::for_each_chunk(size_t link, const Range& window, const Acti
   }
 }
 
+void Replay::Cursor::visit_chunks(size_t link, const Range& cell,
+                                  const std::function<void(const Stored&)>& visit) {
+  trace(cell.tensor);
+  if (link >= first_link_) for_each_chunk(link, cell, visit);
+}
+
 void Replay::Cursor::apply_links(const Range& window, MutableByteView bytes) {
   for (size_t link = first_link_; link < starts_.size(); ++link) {
-    for_each_chunk(link, window, [&](const Found& found) {
+    for_each_chunk(link, window, [&](const Stored& found) {
       const MutableByteView chunk = bytes.subspan(found.offset, found.bytes);
       if (found.mode == ChunkMode::kDense) {
-        found.group.decoder->decode_dense(found.number, chunk, workspace());
+        found.group->decoder->decode_dense(found.number, chunk, workspace());
       } else if (found.mode == ChunkMode::kSparse) {
-        found.group.decoder->apply_sparse(found.number, chunk, workspace());
+        found.group->decoder->apply_sparse(found.number, chunk, workspace());
       }
     });
   }
@@ -161,28 +159,27 @@ bool Replay::Cursor::is_dense(const Range& cell) {
   if (starts_.empty()) return false;
   bool dense = true;
   for_each_chunk(starts_.size() - 1, cell,
-                 [&](const Found& found) { dense = dense && found.mode == ChunkMode::kDense; });
+                 [&](const Stored& found) { dense = dense && found.mode == ChunkMode::kDense; });
   return dense;
 }
 
-Replay::Delta Replay::Cursor::delta(const Range& cell) {
+codec::Changes Replay::Cursor::delta(const Range& cell, ByteView before) {
   trace(cell.tensor);
-  const ByteView before = replay_->base_->read(*ancestor_, cell.begin, before_.take(cell.size()));
 
   // The usual case, one patch with one chunk here, needs no copy of the cell.
   std::optional<codec::Changes> direct;
   if (starts_.size() == 1) {
-    for_each_chunk(0, cell, [&](const Found& found) {
+    for_each_chunk(0, cell, [&](const Stored& found) {
       if (found.bytes != cell.size() || found.mode == ChunkMode::kDense) return;
       if (found.mode == ChunkMode::kSparse) {
-        direct = found.group.decoder->decode_sparse(found.number, before, workspace());
+        direct = found.group->decoder->decode_sparse(found.number, before, workspace());
       } else {
         const uint64_t crc = codec::crc64_from_memory(before);
         direct = codec::Changes{{}, {}, {crc, crc}};
       }
     });
   }
-  if (direct) return {*direct, before};
+  if (direct) return *direct;
 
   const MutableByteView after = after_.take(cell.size());
   std::memcpy(after.data(), before.data(), after.size());
@@ -192,7 +189,7 @@ Replay::Delta Replay::Cursor::delta(const Range& cell) {
   values_.clear();
   compare(before, after, lane_format(replay_->layout()->tensors()[cell.tensor].dtype).bytes, lanes_,
           values_);
-  return {{lanes_, values_, {old_crc, codec::crc64(after)}}, before};
+  return {lanes_, values_, {old_crc, codec::crc64(after)}};
 }
 
 codec::Changes Replay::Cursor::blind_delta(const Range& cell) {
@@ -202,18 +199,18 @@ codec::Changes Replay::Cursor::blind_delta(const Range& cell) {
   std::vector<uint64_t> written(cell.size() / lane_bytes / 64 + 1);
   const auto mark = [&](uint64_t lane) { written[lane / 64] |= uint64_t{1} << lane % 64; };
   for (size_t link = first_link_; link < starts_.size(); ++link) {
-    for_each_chunk(link, cell, [&](const Found& found) {
+    for_each_chunk(link, cell, [&](const Stored& found) {
       const MutableByteView chunk = after.subspan(found.offset, found.bytes);
       const uint64_t first = found.offset / lane_bytes;
       if (found.mode == ChunkMode::kDense) {
-        found.group.decoder->decode_dense(found.number, chunk, workspace());
+        found.group->decoder->decode_dense(found.number, chunk, workspace());
         for (uint64_t lane = 0; lane < found.bytes / lane_bytes; ++lane) mark(first + lane);
       } else if (found.mode == ChunkMode::kSparse) {
-        if (found.group.codec == codec::Id::kContext) {
+        if (found.group->codec == codec::Id::kContext) {
           fail(Code::kUnsupported, "the context codec cannot be decoded without the old weights");
         }
         const codec::Changes changes =
-            found.group.decoder->decode_sparse(found.number, {}, workspace());
+            found.group->decoder->decode_sparse(found.number, {}, workspace());
         codec::scatter(lane_bytes, changes.lanes, changes.values, chunk.data());
         for (const uint32_t lane : changes.lanes) mark(first + lane);
       }

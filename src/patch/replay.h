@@ -32,10 +32,13 @@ class Replay final : public Weights {
   // Windows of this size make the best of the processor's cache, and of the cache of groups.
   [[nodiscard]] uint64_t window_bytes() const;
 
-  // How a cell differs from the base. The views last until the cursor is used again.
-  struct Delta {
-    codec::Changes changes;
-    ByteView before;
+  // A chunk as one link stores it.
+  struct Stored {
+    const std::shared_ptr<const OpenGroup>& group;
+    uint32_t number;
+    codec::ChunkMode mode;
+    uint64_t offset;  // In the window.
+    uint32_t bytes;
   };
 
   // One thread's place and buffers. Its ranges begin on the grid, and end on it or at the tensor's
@@ -48,19 +51,22 @@ class Replay final : public Weights {
     void read(const Range& window, MutableByteView out, Extents* base_extents = nullptr);
     // Whether the last patch stores all of a cell's bytes.
     bool is_dense(const Range& cell);
-    // For one cell of a tensor that has an ancestor.
-    Delta delta(const Range& cell);
+    // How one cell differs from `before`, its ancestor's bytes. The views last until the cursor is
+    // used again.
+    codec::Changes delta(const Range& cell, ByteView before);
     // The same with no base, and so no CRCs. Throws kUnsupported if a patch needs the old weights.
     codec::Changes blind_delta(const Range& cell);
 
-   private:
-    struct Found;
+    // For decoding elsewhere: visits the chunks that one link has in a cell, if it has the tensor.
+    void visit_chunks(size_t link, const Range& cell,
+                      const std::function<void(const Stored&)>& visit);
+    codec::Workspace& workspace();
 
+   private:
     void trace(size_t tensor);
     template <typename Action>
     void for_each_chunk(size_t link, const Range& window, const Action& action);
     void apply_links(const Range& window, MutableByteView bytes);
-    codec::Workspace& workspace();
 
     const Replay* replay_;
     std::unique_ptr<codec::Workspace> workspace_;
@@ -68,7 +74,6 @@ class Replay final : public Weights {
     std::optional<size_t> ancestor_;
     size_t first_link_ = 0;         // The first that has the traced tensor.
     std::vector<uint64_t> starts_;  // Its position in each link from there.
-    Scratch before_;
     Scratch after_;
     std::vector<uint32_t> lanes_;
     std::vector<uint32_t> values_;

@@ -1,153 +1,265 @@
 #include "patch/staged_changes.h"
 
-#include <algorithm>
 #include <atomic>
-#include <tuple>
 
 #include "base/parallel.h"
 #include "codec/crc64.h"
+#include "cuda/checksums.h"
+#include "patch/gpu_replay.h"
 
 namespace pulse {
-namespace {
 
-using Cell = StagedChanges::Cell;
-template <typename Lane>
-using Change = StagedChanges::Change<Lane>;
-
-// The most that one byte of weights can take.
-constexpr uint64_t kWorstFactor = sizeof(Change<uint8_t>);
-
-uint64_t default_budget(const Layout& layout) {
-  constexpr uint64_t kShare = 20;
-  return std::max(128 * kMiB, layout.total_bytes() / kShare);
-}
-
-// One thread's results.
-struct Collected {
-  std::vector<Pages> blocks;
-  MutableByteView room;
-  std::vector<Cell> cells;
-  Scratch scratch;
-
-  uint8_t* allocate(size_t bytes, uint64_t block_bytes) {
-    if (bytes > room.size()) room = blocks.emplace_back(Pages::anonymous(block_bytes)).bytes();
-    return std::exchange(room, room.subspan(bytes)).data();
+class StagedChanges::Builder {
+ public:
+  Builder(const Replay& replay, uint64_t budget, const RunOptions& run)
+      : replay_(replay),
+        layout_(*replay.layout()),
+        budget_(budget == 0 ? UINT64_MAX : budget),
+        run_(run),
+        tensors_(layout_.tensors().size()) {
+    for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].ancestor = replay.chain().ancestor(i);
+    for (Replay::Cursor& cursor : replay.cursors(run)) workers_.push_back({std::move(cursor)});
   }
-};
 
-template <typename Lane>
-void record(const Replay::Delta& delta, uint8_t* memory) {
-  auto* out = reinterpret_cast<Change<Lane>*>(memory);
-  const uint8_t* before = delta.before.data();
-  const uint32_t* values = delta.changes.values.data();
-  for (const uint32_t lane : delta.changes.lanes) {
-    *out++ = {lane, load<Lane>(before + lane * sizeof(Lane)), static_cast<Lane>(*values++)};
+  void build(StagedChanges& staged) {
+    if (staged.has_base()) {
+      stage_all(staged.arenas_);
+    } else {
+      for_each_window(
+          whole_tensors(layout_), kCellBytes, run_, "apply",
+          [&](unsigned worker, const Range& cell) { stage_blind(workers_[worker], cell); });
+    }
+    for (const Progress& tensor : tensors_) {
+      staged.kinds_.push_back(tensor.whole || !tensor.ancestor ? Kind::kWhole : Kind::kNone);
+    }
+    std::vector<Extents> before;
+    std::vector<Extents> after;
+    for (Worker& worker : workers_) {
+      for (const Cell& cell : worker.cells) {
+        if (staged.kinds_[cell.range.tensor] == Kind::kWhole) continue;
+        staged.kinds_[cell.range.tensor] = Kind::kSparse;
+        staged.cells_.push_back(cell);
+      }
+      std::ranges::move(worker.blocks, std::back_inserter(staged.blocks_));
+      before.push_back(std::move(worker.before));
+      after.push_back(std::move(worker.after));
+    }
+    std::ranges::sort(staged.cells_, {}, [](const Cell& cell) {
+      return std::pair(cell.range.tensor, cell.range.begin);
+    });
+    if (staged.has_base()) staged.proof_ = {tensor_crcs(layout_, joined(after)), joined(before)};
   }
-}
 
-// Each write misses the cache, so lines are asked for well ahead: into L2, which can wait for more.
-template <typename Lane>
-bool write_cell(const Cell& cell, uint8_t* target) {
-  constexpr size_t kAhead = 128;
-  const auto* changes = reinterpret_cast<const Change<Lane>*>(cell.changes);
-  const size_t count = cell.count;
-  const auto place = [&](size_t i) { return target + changes[i].lane * sizeof(Lane); };
-  for (size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(place(i), 0, 2);
-  uint32_t surprises = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) __builtin_prefetch(place(i + kAhead), 0, 2);
-    const Change<Lane> change = changes[i];
-    uint8_t* const lane = place(i);
-    surprises |= load<Lane>(lane) ^ change.before;
-    store(lane, change.after);
+ private:
+  struct Progress {
+    std::optional<size_t> ancestor;
+    std::atomic<bool> whole = false;
+    std::atomic<uint64_t> list_bytes = 0;
+    std::atomic<uint64_t> dense_bytes = 0;
+  };
+
+  struct Worker {
+    Replay::Cursor cursor;
+    Scratch old_bytes;
+    Scratch new_bytes;
+    Extents before;
+    Extents after;
+    std::vector<Cell> cells;
+    std::vector<Pages> blocks;
+    MutableByteView room;
+  };
+
+  [[nodiscard]] Dtype dtype_of(const Range& cell) const {
+    return layout_.tensors()[cell.tensor].dtype;
   }
-  return surprises == 0;
-}
 
-}  // namespace
-
-StagedChanges::StagedChanges(const Replay& replay, uint64_t budget, const RunOptions& run)
-    : layout_(replay.layout()) {
-  const Layout& layout = *layout_;
-  if (budget == 0) budget = default_budget(layout);
-  const uint64_t block_bytes = std::min(8 * kMiB, layout.total_bytes() * kWorstFactor);
-  std::vector<std::optional<size_t>> ancestors;
-  for (size_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
-    ancestors.push_back(replay.chain().ancestor(tensor));
+  void stage_all(std::deque<cuda::Arena>& arenas) {
+    const auto place_of = [&](size_t tensor) {
+      const GpuPointer old = ancestor_on_gpu(replay_, tensor);
+      return std::pair(old.gpu, old.strides != nullptr);
+    };
+    for (const auto& [place, ranges] : sorted_by(whole_tensors(layout_), place_of)) {
+      cuda::Gpu* const gpu = place.first;
+      cuda::Arena* const arena = gpu != nullptr ? &arenas.emplace_back(*gpu) : nullptr;
+      // Old weights with strides are gathered into the window's second half.
+      const uint64_t batch_bytes = place.second ? kBatchBytes / 2 : kBatchBytes;
+      for_each_batch(ranges, kCellBytes, batch_bytes, run_, "apply",
+                     [&](unsigned worker, std::span<const Range> cells) {
+                       if (gpu == nullptr) return stage_on_host(workers_[worker], cells);
+                       gpu->with_queue([&](cuda::Queue& queue) {
+                         stage_on_gpu(workers_[worker], cells, queue, *arena);
+                       });
+                     });
+    }
   }
-  std::vector<std::atomic<bool>> whole(ancestors.size());
-  std::atomic<uint64_t> used = 0;
-  std::vector<Replay::Cursor> cursors = replay.cursors(run);
-  std::vector<Collected> collected(cursors.size());
-  std::vector<Extents> before(cursors.size());
-  std::vector<Extents> after(cursors.size());
 
   // To list a dense cell's changes costs several times more than to decode it again. So a tensor
   // with more than a few is left whole, and its dense cells are only proved.
-  std::vector<std::atomic<uint64_t>> dense_bytes(ancestors.size());
-  const auto stays_dense = [&](unsigned worker, const Range& cell) {
+  bool stays_dense(Worker& worker, const Range& cell) {
     constexpr uint64_t kListedShare = 32;
-    if (!cursors[worker].is_dense(cell)) return false;
-    const uint64_t listed = std::max(4 * kKiB, layout.bytes(cell.tensor) / kListedShare);
-    if ((dense_bytes[cell.tensor] += cell.size()) > listed) whole[cell.tensor] = true;
-    return whole[cell.tensor].load();
-  };
+    if (!worker.cursor.is_dense(cell)) return false;
+    Progress& tensor = tensors_[cell.tensor];
+    const uint64_t listed = std::max(4 * kKiB, layout_.bytes(cell.tensor) / kListedShare);
+    if ((tensor.dense_bytes += cell.size()) > listed) tensor.whole = true;
+    return tensor.whole;
+  }
 
-  const auto stage_cell = [&](unsigned worker, const Range& cell) {
-    Collected& own = collected[worker];
-    if (!ancestors[cell.tensor] || stays_dense(worker, cell)) {
-      const MutableByteView bytes = own.scratch.take(cell.size());
-      cursors[worker].read(cell, bytes, &before[worker]);
-      add_extent(after[worker], {cell, codec::crc64(bytes)});
+  bool claim_room(const Range& cell, size_t count) {
+    constexpr uint64_t kNeverTooMuch = 32 * kKiB;
+    const uint64_t bytes = ChangeArray::bytes_for(dtype_of(cell), count);
+    return (tensors_[cell.tensor].list_bytes += bytes) <=
+               std::max(kNeverTooMuch, layout_.bytes(cell.tensor)) &&
+           (used_ += bytes) <= budget_;
+  }
+
+  // If not, the tensor is whole.
+  bool may_list(const Range& cell, size_t count) {
+    const Dtype dtype = dtype_of(cell);
+    Progress& tensor = tensors_[cell.tensor];
+    if (tensor.whole || element_bytes(dtype) > lane_format(dtype).bytes ||
+        !claim_room(cell, count)) {
+      tensor.whole = true;
+    }
+    return !tensor.whole;
+  }
+
+  void keep_list(Worker& worker, const Range& cell, const codec::Changes& changes,
+                 ByteView before) {
+    const size_t count = changes.lanes.size();
+    const size_t bytes = ChangeArray::bytes_for(dtype_of(cell), count);
+    if (bytes > worker.room.size()) {
+      const uint64_t most = ChangeArray::bytes_for(Dtype::kU8, layout_.total_bytes());
+      worker.room = worker.blocks.emplace_back(Pages::anonymous(std::min(8 * kMiB, most))).bytes();
+    }
+    uint8_t* const memory = std::exchange(worker.room, worker.room.subspan(bytes)).data();
+    ChangeArray(dtype_of(cell), memory, count).fill(changes.lanes, changes.values, before.data());
+    worker.cells.push_back({cell, static_cast<uint32_t>(count), memory});
+  }
+
+  void stage_on_host(Worker& worker, std::span<const Range> cells) {
+    ByteView old;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      run_.cancel.check();
+      const Range& cell = cells[i];
+      const std::optional<size_t> ancestor = tensors_[cell.tensor].ancestor;
+      if (ancestor && old.empty()) old = read_base(worker, *ancestor, cells.subspan(i));
+      const ByteView before = ancestor ? old.first(cell.size()) : ByteView();
+      old = old.subspan(before.size());
+
+      if (!ancestor || stays_dense(worker, cell)) {
+        const MutableByteView bytes = worker.new_bytes.take(cell.size());
+        worker.cursor.read(cell, bytes, &worker.before);
+        add_extent(worker.after, {cell, codec::crc64(bytes)});
+        continue;
+      }
+      const codec::Changes changes = worker.cursor.delta(cell, before);
+      add_extent(worker.before, {{*ancestor, cell.begin, cell.end}, changes.crcs.before});
+      add_extent(worker.after, {cell, changes.crcs.after});
+      if (!changes.lanes.empty() && may_list(cell, changes.lanes.size())) {
+        keep_list(worker, cell, changes, before);
+      }
+    }
+  }
+
+  // The first cell's old bytes. Each read through an owner has a price, so one of those also takes
+  // the tensor's next cells.
+  ByteView read_base(Worker& worker, size_t ancestor, std::span<const Range> cells) const {
+    const TensorMemory* memory = replay_.base()->memory(ancestor);
+    uint64_t end = cells[0].end;
+    for (const Range& cell : cells) {
+      if (memory == nullptr || !memory->access || cell.tensor != cells[0].tensor) break;
+      end = cell.end;
+    }
+    return replay_.base()->read(ancestor, cells[0].begin,
+                                worker.old_bytes.take(end - cells[0].begin));
+  }
+
+  // The changes are found by comparing the decoded cells with the old ones, whatever the patches.
+  void stage_on_gpu(Worker& worker, std::span<const Range> cells, cuda::Queue& queue,
+                    cuda::Arena& arena) {
+    const std::vector<cuda::Run> decoded = replay_on_gpu(queue, replay_, worker.cursor, cells);
+    const std::vector<uint64_t> crcs = cuda::crcs(queue, decoded);
+    std::vector<Range> compared;
+    std::vector<cuda::ChunkPair> pairs;
+    std::vector<cuda::Copy> gathers;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const Range& cell = cells[i];
+      add_extent(worker.after, {cell, crcs[i]});
+      if (tensors_[cell.tensor].whole || stays_dense(worker, cell)) continue;
+      GpuPointer old = ancestor_on_gpu(replay_, cell.tensor) + cell.begin;
+      if (old.strides != nullptr) {
+        gathers.push_back({old, decoded[i].start + kBatchBytes / 2, cell.size()});
+        old = gathers.back().to;
+      }
+      compared.push_back(cell);
+      pairs.push_back(
+          {{dtype_of(cell), static_cast<uint32_t>(cell.size())}, false, old, decoded[i].start});
+    }
+    cuda::copy(queue, gathers);
+    cuda::scan(
+        queue, pairs,
+        [&](const cuda::ScannedChunk& chunk) {
+          return may_list(compared[chunk.number], chunk.differences.lanes);
+        },
+        [&](std::span<const cuda::ScannedChunk> scanned, uint64_t) {
+          std::vector<cuda::Copy> copies;
+          for (const cuda::ScannedChunk& chunk : scanned) {
+            if (!chunk.listed || chunk.differences.lanes == 0) continue;
+            keep_on_gpu(worker, compared[chunk.number], chunk, queue.lists().device, arena, copies);
+          }
+          cuda::copy(queue, copies);
+        });
+  }
+
+  // Plans the copies that join the sections' lists.
+  void keep_on_gpu(Worker& worker, const Range& cell, const cuda::ScannedChunk& chunk,
+                   GpuPointer lists, cuda::Arena& arena, std::vector<cuda::Copy>& copies) {
+    const uint32_t count = chunk.differences.lanes;
+    GpuPointer next = arena.allocate(ChangeArray::bytes_for(dtype_of(cell), count));
+    if (!next) {
+      tensors_[cell.tensor].whole = true;
       return;
     }
-    const Replay::Delta delta = cursors[worker].delta(cell);
-    add_extent(before[worker],
-               {{*ancestors[cell.tensor], cell.begin, cell.end}, delta.changes.crcs.before});
-    add_extent(after[worker], {cell, delta.changes.crcs.after});
-    const size_t count = delta.changes.lanes.size();
-    if (count == 0 || whole[cell.tensor]) return;
-    const Dtype dtype = layout.tensors()[cell.tensor].dtype;
-    with_lane_type(dtype, [&]<typename Lane>(Lane) {
-      const size_t bytes = count * sizeof(Change<Lane>);
-      if (element_bytes(dtype) != sizeof(Lane) || (used += bytes) > budget) {
-        whole[cell.tensor] = true;
-        return;
-      }
-      uint8_t* memory = own.allocate(bytes, block_bytes);
-      record<Lane>(delta, memory);
-      own.cells.push_back({cell, count, memory});
-    });
-  };
-  for_each_window(whole_tensors(layout), kCellBytes, run, "apply", stage_cell);
-  proof_ = {tensor_crcs(layout, joined(after)), joined(before)};
-
-  for (size_t tensor = 0; tensor < ancestors.size(); ++tensor) {
-    kinds_.push_back(whole[tensor] || !ancestors[tensor] ? Kind::kWhole : Kind::kUnchanged);
-  }
-  for (Collected& own : collected) {
-    for (const Cell& cell : own.cells) {
-      if (kinds_[cell.range.tensor] == Kind::kWhole) continue;
-      kinds_[cell.range.tensor] = Kind::kSparse;
-      cells_.push_back(cell);
+    worker.cells.push_back({cell, count, nullptr, next});
+    for (const cuda::SectionResult& section : chunk.sections) {
+      copies.push_back(
+          {lists + section.list, next, ChangeArray::bytes_for(dtype_of(cell), section.changes)});
+      next = next + copies.back().bytes;
     }
-    std::move(own.blocks.begin(), own.blocks.end(), std::back_inserter(blocks_));
   }
-  std::sort(cells_.begin(), cells_.end(), [](const Cell& left, const Cell& right) {
-    return std::tie(left.range.tensor, left.range.begin) <
-           std::tie(right.range.tensor, right.range.begin);
-  });
+
+  // New tensors are decoded too, so that writing cannot fail on a bad patch.
+  void stage_blind(Worker& worker, const Range& cell) {
+    const codec::Changes changes = worker.cursor.blind_delta(cell);
+    if (changes.lanes.empty() || !tensors_[cell.tensor].ancestor) return;
+    if (claim_room(cell, changes.lanes.size())) return keep_list(worker, cell, changes, {});
+    worker.cells.push_back({cell, static_cast<uint32_t>(changes.lanes.size())});
+  }
+
+  const Replay& replay_;
+  const Layout& layout_;
+  const uint64_t budget_;
+  const RunOptions& run_;
+  std::vector<Progress> tensors_;
+  std::vector<Worker> workers_;
+  std::atomic<uint64_t> used_ = 0;
+};
+
+StagedChanges::StagedChanges(const Replay& replay, uint64_t budget, const RunOptions& run)
+    : layout_(replay.layout()),
+      baseless_(replay.chain().start() && replay.base() == nullptr ? &replay : nullptr) {
+  Builder(replay, budget, run).build(*this);
 }
 
 bool StagedChanges::would_overflow(const Chain& chain, uint64_t budget) {
   constexpr uint64_t kRepeats = 2;  // Allows for weights that change in more than one patch.
   uint64_t changed = 0;
   for (const Link& link : chain.links()) changed += link.index->counts.changed;
-  return chain.links().size() > 1 && changed / kRepeats * sizeof(Change<uint16_t>) >
-                                         (budget == 0 ? default_budget(*chain.layout()) : budget);
+  return chain.links().size() > 1 && ChangeArray::bytes_for(Dtype::kBF16, changed / kRepeats) >
+                                         (budget == 0 ? chain.layout()->total_bytes() : budget);
 }
 
-std::span<const Cell> StagedChanges::cells(const Range& range) const {
+std::span<const StagedChanges::Cell> StagedChanges::cells(const Range& range) const {
   const auto first_from = [&](uint64_t offset) {
     return std::partition_point(cells_.begin(), cells_.end(), [&](const Cell& cell) {
       return std::tie(cell.range.tensor, cell.range.begin) < std::tie(range.tensor, offset);
@@ -156,22 +268,33 @@ std::span<const Cell> StagedChanges::cells(const Range& range) const {
   return {first_from(range.begin), first_from(range.end)};
 }
 
-bool StagedChanges::scatter(std::span<uint8_t* const> targets, unsigned threads) const {
-  constexpr size_t kBatchCells = 64;
-  std::atomic<bool> as_expected = true;
-  const size_t batches = (cells_.size() + kBatchCells - 1) / kBatchCells;
-  parallel_for(batches, thread_count(threads), [&](unsigned, size_t batch) {
-    for (size_t i = batch * kBatchCells; i < std::min(cells_.size(), (batch + 1) * kBatchCells);
-         ++i) {
-      const Cell& cell = cells_[i];
-      uint8_t* target = targets[cell.range.tensor];
-      if (target == nullptr) continue;
-      with_lane_type(layout_->tensors()[cell.range.tensor].dtype, [&]<typename Lane>(Lane) {
-        if (!write_cell<Lane>(cell, target + cell.range.begin)) as_expected = false;
-      });
-    }
-  });
-  return as_expected;
+SparseChanges StagedChanges::changes(const Range& range) const {
+  size_t count = 0;
+  for (const Cell& cell : cells(range)) count += cell.count;
+  SparseChanges found;
+  found.indices.reserve(count);
+  found.values.reserve(count * lane_format(layout_->tensors()[range.tensor].dtype).bytes);
+  if (has_base()) found.previous.reserve(found.values.capacity());
+  Reader reader(*this);
+  for (const Cell& cell : cells(range))
+    reader.list(cell).append_to(found, cell.range.begin, has_base());
+  return found;
+}
+
+ChangeArray StagedChanges::Reader::list(const Cell& cell) {
+  const Dtype dtype = staged_.layout_->tensors()[cell.range.tensor].dtype;
+  if (cell.host != nullptr) return {dtype, cell.host, cell.count};
+  const MutableByteView room = scratch_.take(ChangeArray::bytes_for(dtype, cell.count));
+  const ChangeArray list(dtype, room.data(), cell.count);
+  if (cell.gpu) {
+    cell.gpu.gpu->read(cell.gpu, room);
+    if (!list.lies_within(cell.range.size())) cuda::fail_inconsistent();
+  } else {
+    if (!cursor_) cursor_.emplace(*staged_.baseless_);
+    const codec::Changes changes = cursor_->blind_delta(cell.range);
+    list.fill(changes.lanes, changes.values, nullptr);
+  }
+  return list;
 }
 
 }  // namespace pulse

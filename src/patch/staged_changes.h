@@ -1,67 +1,70 @@
 #pragma once
 
+#include <deque>
+
 #include "base/pages.h"
+#include "cuda/gpu.h"
+#include "patch/change_array.h"
 #include "patch/replay.h"
 
 namespace pulse {
 
-// A replay decoded to positions with old and new values, so that writing it is a bare scatter.
+// A replay decoded to lists of changes, so that writing it is a bare scatter. The lists are where
+// the base is: on the host, or on its GPU.
 class StagedChanges {
  public:
-  enum class Kind : uint8_t {
-    kUnchanged,
-    kSparse,
-    kWhole,  // New, dense, of 8-byte elements, or past the budget: read it from the replay.
-  };
+  // kWhole is a tensor that is new, dense, of 8-byte elements, or cheaper to write whole: read it
+  // from the replay.
+  using Kind = Update::Change;
 
-  // One cell's changes: `count` of Change<Lane>, for the tensor's lane type.
+  // A cell's list is in one of the two places. With no base it may be in neither, and is then
+  // decoded again.
   struct Cell {
     Range range;
-    size_t count = 0;
-    const uint8_t* changes = nullptr;
-  };
-  template <typename Lane>
-  struct Change {
-    uint32_t lane;
-    Lane before;
-    Lane after;
+    uint32_t count = 0;
+    uint8_t* host = nullptr;
+    GpuPointer gpu;
   };
 
-  // Reads all of the replay and its base, and writes to neither. A `budget` of 0 is 5% of the
-  // weights, and at least 128 MiB.
+  // Brings lists to one thread. It needs the replay only if that has no base.
+  class Reader {
+   public:
+    explicit Reader(const StagedChanges& staged) : staged_(staged) {}
+
+    // The array lasts until the next call.
+    ChangeArray list(const Cell& cell);
+
+   private:
+    const StagedChanges& staged_;
+    std::optional<Replay::Cursor> cursor_;
+    Scratch scratch_;
+  };
+
+  // Reads all of the replay and its base, and writes to neither. The lists take at most `budget`,
+  // unless that is 0, and no tensor's are larger than the tensor.
   StagedChanges(const Replay& replay, uint64_t budget, const RunOptions& run);
 
   // Whether most of the changes of a chain of several patches are likely to be past the budget.
   [[nodiscard]] static bool would_overflow(const Chain& chain, uint64_t budget);
 
+  // Without a base there are no old values, and no proof.
+  [[nodiscard]] bool has_base() const { return baseless_ == nullptr; }
   [[nodiscard]] const ReplayProof& proof() const { return proof_; }
   [[nodiscard]] Kind kind(size_t tensor) const { return kinds_[tensor]; }
   // Those of a kSparse tensor that start in `range`, in order.
   [[nodiscard]] std::span<const Cell> cells(const Range& range) const;
-
-  // Writes the kSparse tensors to `targets`, by tensor, skipping null ones. Returns whether every
-  // value that it replaced was the base's.
-  bool scatter(std::span<uint8_t* const> targets, unsigned threads) const;
+  [[nodiscard]] SparseChanges changes(const Range& range) const;
 
  private:
+  class Builder;
+
   LayoutPtr layout_;
+  const Replay* baseless_;
   ReplayProof proof_;
   std::vector<Kind> kinds_;
   std::vector<Cell> cells_;
   std::vector<Pages> blocks_;
+  std::deque<cuda::Arena> arenas_;
 };
-
-// Calls `action` with a value of the dtype's lane type.
-template <typename Action>
-decltype(auto) with_lane_type(Dtype dtype, const Action& action) {
-  switch (lane_format(dtype).bytes) {
-    case 1:
-      return action(uint8_t{});
-    case 2:
-      return action(uint16_t{});
-    default:
-      return action(uint32_t{});
-  }
-}
 
 }  // namespace pulse

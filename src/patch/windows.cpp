@@ -15,39 +15,58 @@ std::vector<Range> whole_tensors(const Layout& layout) {
   return ranges;
 }
 
-void for_each_window(std::span<const Range> ranges, uint64_t step, const RunOptions& run,
-                     std::string_view phase,
-                     const std::function<void(unsigned, const Range&)>& visit) {
-  constexpr uint64_t kBatchBytes = 8 * kMiB;
+void for_each_batch(std::span<const Range> ranges, uint64_t step, uint64_t batch_bytes,
+                    const RunOptions& run, std::string_view phase,
+                    const std::function<void(unsigned, std::span<const Range>)>& visit) {
   struct Batch {
     size_t range;
     uint64_t offset;
-    uint64_t bytes;
+    size_t pieces = 0;
   };
   std::vector<Batch> batches;
   uint64_t total = 0;
+  uint64_t filled = 0;
   for (size_t i = 0; i < ranges.size(); ++i) {
     for (uint64_t at = ranges[i].begin, end = 0; at < ranges[i].end; at = end) {
       end = next_edge(at, step, ranges[i].end);
-      if (batches.empty() || batches.back().bytes >= kBatchBytes) batches.push_back({i, at, 0});
-      batches.back().bytes += end - at;
+      filled += cuda::room_for(end - at);
+      if (batches.empty() || filled > batch_bytes ||
+          batches.back().pieces == cuda::Queue::kMaxItems) {
+        batches.push_back({i, at});
+        filled = cuda::room_for(end - at);
+      }
+      ++batches.back().pieces;
     }
     total += ranges[i].size();
   }
 
   std::atomic<uint64_t> done = 0;
   parallel_for(batches.size(), thread_count(run.threads), [&](unsigned worker, size_t number) {
-    auto [i, at, left] = batches[number];
-    while (left > 0) {
+    auto [i, at, count] = batches[number];
+    std::vector<Range> pieces;
+    uint64_t bytes = 0;
+    while (pieces.size() < count) {
       while (at == ranges[i].end) at = ranges[++i].begin;
-      run.cancel.check();
-      const Range window{ranges[i].tensor, at, next_edge(at, step, ranges[i].end)};
-      visit(worker, window);
-      at = window.end;
-      left -= window.size();
+      pieces.push_back({ranges[i].tensor, at, next_edge(at, step, ranges[i].end)});
+      at = pieces.back().end;
+      bytes += pieces.back().size();
     }
-    if (!phase.empty()) run.observer.progress({phase, done += batches[number].bytes, total});
+    run.cancel.check();
+    visit(worker, pieces);
+    if (!phase.empty()) run.observer.progress({phase, done += bytes, total});
   });
+}
+
+void for_each_window(std::span<const Range> ranges, uint64_t step, const RunOptions& run,
+                     std::string_view phase,
+                     const std::function<void(unsigned, const Range&)>& visit) {
+  for_each_batch(ranges, step, kBatchBytes, run, phase,
+                 [&](unsigned worker, std::span<const Range> windows) {
+                   for (const Range& window : windows) {
+                     run.cancel.check();
+                     visit(worker, window);
+                   }
+                 });
 }
 
 MutableByteView Scratch::take(size_t bytes) {

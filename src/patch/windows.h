@@ -1,6 +1,9 @@
 #pragma once
 
+#include <map>
+
 #include "codec/codec.h"
+#include "cuda/queue.h"
 #include "pulse/patch.h"
 #include "tensor/layout.h"
 
@@ -10,6 +13,8 @@ namespace pulse {
 // A cell is one step of the grid on which each tensor is cut into chunks.
 constexpr uint64_t kCellBytes = codec::kChunkBytes;
 constexpr uint64_t kWindowBytes = 4 * kCellBytes;
+// What a thread takes at a time: as much as one queue of a GPU holds.
+constexpr uint64_t kBatchBytes = cuda::Queue::kWindowBytes;
 
 // The bytes [begin, end) of a tensor.
 struct Range {
@@ -32,6 +37,21 @@ std::vector<Range> whole_tensors(const Layout& layout);
 void for_each_window(std::span<const Range> ranges, uint64_t step, const RunOptions& run,
                      std::string_view phase,
                      const std::function<void(unsigned worker, const Range& window)>& visit);
+
+// The same, a batch of pieces at a time. `step` is at most `batch_bytes`.
+void for_each_batch(std::span<const Range> ranges, uint64_t step, uint64_t batch_bytes,
+                    const RunOptions& run, std::string_view phase,
+                    const std::function<void(unsigned worker, std::span<const Range>)>& visit);
+
+// The ranges that are not empty, sorted by what `key_of` says of their tensors.
+template <typename KeyOf>
+auto sorted_by(std::span<const Range> ranges, const KeyOf& key_of) {
+  std::map<decltype(key_of(size_t{})), std::vector<Range>> sorted;
+  for (const Range& range : ranges) {
+    if (range.size() != 0) sorted[key_of(range.tensor)].push_back(range);
+  }
+  return sorted;
+}
 
 // Grows as needed, and is not zeroed.
 class Scratch {

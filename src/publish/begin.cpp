@@ -1,9 +1,11 @@
 // How the ranks agree on what the next version is.
 #include <algorithm>
 
+#include "holder/mirror_holder.h"
+#include "holder/shards_holder.h"
 #include "publish/shards.h"
 #include "publish/state.h"
-#include "receive/mirror_move.h"
+#include "receive/catch_up.h"
 
 namespace pulse {
 namespace {
@@ -125,19 +127,18 @@ bool Publisher::Impl::restore(const Plan& plan, const std::optional<std::vector<
       Trust trust;
       if (options.key) trust.keys = {options.key->public_key()};
       History history(stream, trust, cancel);
-      Journey journey(history, history.manifest(plan.version - 1),
-                      {options.spool, {}, !ranks.alone(), options.observer},
-                      {options.threads, cancel, options.observer});
+      const ManifestPtr last = history.manifest(plan.version - 1);
+      std::unique_ptr<Holder> holder;
       if (ranks.alone()) {
-        const std::optional<Mirror::Label>& label = mirror->label();
-        const std::unique_ptr<Weights> own =
-            label && label->layout ? mirror->weights(label->layout) : nullptr;
-        if (own) journey.try_seed(*own);
-        move_mirror(*mirror, own.get(), journey, 0);
-        layout = label->layout;
+        holder = std::make_unique<MirrorHolder>(*mirror, MirrorHolder::Options{.recognise = true});
       } else {
-        layout = restore_shards(*mirror, *shards, journey);
+        holder = std::make_unique<ShardsHolder>(*mirror, *shards);
       }
+      const CaughtUp version = catch_up(*holder, history, last,
+                                        {{options.spool, {}, !ranks.alone(), options.observer},
+                                         {options.threads, cancel, options.observer}});
+      version.staged->commit(*last);
+      layout = version.staged->decoded.weights->layout();
     } catch (const Error& error) {
       if (!is_unusable(error)) throw;
       return give_up(error);

@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include "patch/memory_weights.h"
+#include "patch/live_model.h"
 #include "publish/shards.h"
 #include "publish/state.h"
 #include "stream/wire.h"
@@ -61,7 +61,7 @@ void Draft::Impl::take_mirror() {
   publisher_->mirror->unsettle();
   publisher_->may_restore = false;
   has_mirror_ = true;
-  if (shards_) fit_mirror(*publisher_->mirror, *shards_);
+  if (shards_) publisher_->mirror->fit(*shards_, !publisher_->mirror_on_gpu);
 }
 
 size_t Draft::Impl::accept(const Input& input) {
@@ -85,6 +85,41 @@ size_t Draft::Impl::accept(const Input& input) {
   return found->second;
 }
 
+Segment Draft::Impl::segment_for(const Input& input, size_t number) {
+  Mirror& mirror = *publisher_->mirror;
+  Progress& progress = tensors_[number];
+  const auto& [info, begin, end] = progress.shard;
+  if (progress.slot == nullptr) {
+    cuda::Gpu* const wanted = publisher_->mirror_on_gpu ? input.gpu.gpu : nullptr;
+    progress.has_base = !full_ && mirror.find(info, begin, end) != nullptr;
+    progress.slot = &mirror.place(info, begin, end, wanted);
+    if (wanted != nullptr && !progress.slot->bytes().empty() &&
+        !std::exchange(publisher_->said_gpu_is_full, true)) {
+      publisher_->options.observer.warn(
+          fmt::format("cuda:{} has no room for the whole mirror, so the rest is in host memory, "
+                      "which is slower",
+                      wanted->device().ordinal()));
+    }
+  }
+
+  const Mirror::Slot& slot = *progress.slot;
+  Segment segment{{number, input.offset, input.offset + input.bytes}, info.dtype, input.read};
+  segment.after_on_gpu = input.gpu;
+  if (slot.on_gpu()) {
+    if (slot.on_gpu().gpu != input.gpu.gpu) {
+      fail(Code::kInvalidArgument, "the pieces of tensor {} are on different devices",
+           quote(info.name));
+    }
+    segment.advance_on_gpu = slot.on_gpu() + (input.offset - begin);
+    if (progress.has_base) segment.before_on_gpu = segment.advance_on_gpu;
+  } else {
+    segment.advance = slot.bytes().data() + (input.offset - begin);
+    if (progress.has_base) segment.before = reader_of(slot.bytes(), begin);
+    segment.before_is_pinned = input.gpu && mirror.pin(slot, input.gpu.gpu->device());
+  }
+  return segment;
+}
+
 void Draft::Impl::add(std::span<const Input> inputs) {
   check_open();
   if (failure_) std::rethrow_exception(failure_);
@@ -92,23 +127,9 @@ void Draft::Impl::add(std::span<const Input> inputs) {
     std::vector<size_t> numbers;
     for (const Input& input : inputs) numbers.push_back(accept(input));
     take_mirror();
-    Mirror& mirror = *publisher_->mirror;
     std::vector<Segment> segments;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      Progress& progress = tensors_[numbers[i]];
-      const auto& [info, begin, end] = progress.shard;
-      if (progress.slot == nullptr) {
-        progress.has_base = !full_ && mirror.find(info, begin, end) != nullptr;
-        progress.slot = &mirror.place(info, begin, end);
-      }
-      const Input& input = inputs[i];
-      const MutableByteView held = progress.slot->bytes();
-      segments.push_back({{numbers[i], input.offset, input.offset + input.bytes},
-                          info.dtype,
-                          input.read,
-                          progress.has_base ? reader_of(held, begin) : nullptr,
-                          held.data() + (input.offset - begin)});
-    }
+    for (size_t i = 0; i < inputs.size(); ++i)
+      segments.push_back(segment_for(inputs[i], numbers[i]));
     encoder_.add(segments);
   } catch (...) {
     failure_ = std::current_exception();

@@ -114,6 +114,7 @@ void Outbox::start_anchor(const Outgoing& version, const Mirror& mirror) {
     segments.push_back({{names.size(), slot.begin, slot.end},
                         slot.info.dtype,
                         reader_of(slot.bytes(), slot.begin)});
+    segments.back().after_on_gpu = slot.on_gpu();
     names.push_back(name);
   }
   compression_ =

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "patch/checkpoint_notes.h"
-#include "patch/memory_weights.h"
+#include "patch/live_model.h"
 #include "publish/state.h"
 #include "stream/locations.h"
 
@@ -241,18 +241,8 @@ Receipt::Commit Receipt::wait(const Cancel& cancel) const {
 
 fs::path default_state_folder(const Stream& stream) {
   constexpr size_t kNameDigits = 24;
-  const auto absolute_path_in = [](const char* variable) {
-    const char* value = std::getenv(variable);
-    return value != nullptr && *value == '/' ? fs::path(value) : fs::path();
-  };
-  fs::path cache = absolute_path_in("XDG_CACHE_HOME");
-  if (cache.empty()) {
-    const fs::path home = absolute_path_in("HOME");
-    if (home.empty())
-      fail(Code::kInvalidArgument, "HOME is not set, so name a folder for the publisher's state");
-    cache = home / ".cache";
-  }
-  return cache / "pulse" / to_hex(sha256(view_of(stream.describe()))).substr(0, kNameDigits);
+  const fs::path cache = with_context("name a folder for the publisher's state", user_cache_folder);
+  return cache / to_hex(sha256(view_of(stream.describe()))).substr(0, kNameDigits);
 }
 
 }  // namespace pulse

@@ -1,8 +1,8 @@
 #include "publish/shards.h"
 
-#include "base/parallel.h"
-#include "codec/crc64.h"
-#include "patch/memory_weights.h"
+#include "base/fail.h"
+#include "patch/chain.h"
+#include "patch/live_model.h"
 #include "stream/wire.h"
 
 namespace pulse {
@@ -59,53 +59,12 @@ Hash ShardTable::digest(const Layout& layout) const {
   return weights_digest(layout, tensor_crcs(layout, std::move(all)));
 }
 
-void fit_mirror(Mirror& mirror, const std::vector<Shard>& shards) {
-  std::set<const Mirror::Slot*> kept;
-  uint64_t missing = 0;
-  for (const Shard& shard : shards) {
-    const Mirror::Slot* slot = mirror.find(shard.info, shard.begin, shard.end);
-    kept.insert(slot);
-    if (slot == nullptr) missing += shard.end - shard.begin;
-  }
-  mirror.drop_unless([&](const Mirror::Slot& slot) { return kept.contains(&slot); });
-  mirror.reserve(missing, shards.size());
-}
-
 void settle_or_warn(Mirror& mirror, Mirror::Label label, const Observer& observer) {
   try {
     mirror.settle(std::move(label));
   } catch (const Error& error) {
     observer.warn(fmt::format("the mirror could not be saved: {}", error.what()));
   }
-}
-
-LayoutPtr restore_shards(Mirror& mirror, const std::vector<Shard>& shards, Journey& journey) {
-  mirror.unsettle();
-  const auto download = journey.travel([&](Download& route) {
-    const Replay& replay = route.replay();
-    std::vector<Shard> known;
-    std::copy_if(shards.begin(), shards.end(), std::back_inserter(known), [&](const Shard& shard) {
-      return find_same(*replay.layout(), shard.info).has_value();
-    });
-    fit_mirror(mirror, known);
-    std::vector<Mirror::Slot*> slots;
-    std::vector<Range> ranges;
-    for (const Shard& shard : known) {
-      ranges.push_back({slots.size(), shard.begin, shard.end});
-      slots.push_back(&mirror.place(shard.info, shard.begin, shard.end));
-    }
-    for_each_window(
-        ranges, kWindowBytes, journey.run(), "apply", [&](unsigned, const Range& window) {
-          const Mirror::Slot& slot = *slots[window.tensor];
-          static_cast<void>(
-              replay.read(*replay.layout()->find(slot.info.name), window.begin,
-                          slot.bytes().subspan(window.begin - slot.begin, window.size())));
-        });
-    parallel_for(slots.size(), thread_count(journey.run().threads), [&](unsigned, size_t item) {
-      slots[item]->crc = codec::crc64_from_memory(slots[item]->bytes());
-    });
-  });
-  return download->replay().layout();
 }
 
 }  // namespace pulse

@@ -2,7 +2,6 @@
 
 #include "holder/mirror.h"
 #include "pulse/publisher.h"
-#include "receive/journey.h"
 
 // The ranks' shards of a model, and how they add up to one.
 namespace pulse {
@@ -32,15 +31,8 @@ class ShardTable {
   std::map<std::string, Entry> entries_;
 };
 
-// Drops every slot that is not one of the shards, and sets memory aside for those that are missing.
-void fit_mirror(Mirror& mirror, const std::vector<Shard>& shards);
-
 // Once the ranks have agreed, one rank's full disk must not make it alone throw. The mirror then
 // serves this process, and the next rebuilds it.
 void settle_or_warn(Mirror& mirror, Mirror::Label label, const Observer& observer);
-
-// Fills the mirror with these shards of the journey's target, which it cannot check by itself, and
-// leaves it unsettled. Returns the target's layout.
-LayoutPtr restore_shards(Mirror& mirror, const std::vector<Shard>& shards, Journey& journey);
 
 }  // namespace pulse

@@ -29,11 +29,14 @@ struct Publisher::Impl {
   pid_t process;
   bool drafting = false;
   bool closed = false;
+  bool mirror_on_gpu = false;  // For tensors that come from one.
 
   // On the leading rank.
   std::optional<Manifest> tip;  // The newest version, committed or on its way.
   bool may_restore = false;     // The tip was found in the stream, and nothing has been sent since.
   DensityWatch density;
+
+  bool said_gpu_is_full = false;
 
  private:
   struct LastLayout {
@@ -61,6 +64,7 @@ struct Draft::Impl {
     uint64_t offset;
     uint64_t bytes;
     TensorReader read;
+    GpuPointer gpu;  // In place of `read`: the run's first byte, with no strides.
   };
   void add(std::span<const Input> inputs);
   // `layout` is that of a checkpoint's files, or null for the standard one.
@@ -78,6 +82,7 @@ struct Draft::Impl {
 
   size_t accept(const Input& input);
   void take_mirror();
+  Segment segment_for(const Input& input, size_t number);
   Bytes report(const Packaging& packaging);
   Bytes decide(const std::vector<Bytes>& messages, const Packaging& packaging, Outgoing& outgoing);
   void check_open() const;

@@ -1,64 +1,8 @@
-#include "checkpoint/writer.h"
-#include "folder/target_folder.h"
-#include "patch/checkpoint_notes.h"
-#include "receive/journey.h"
+#include "holder/folder_holder.h"
+#include "receive/catch_up.h"
 #include "stream/watcher.h"
-#include "tensor/file_names.h"
 
 namespace pulse {
-namespace {
-
-using Clock = std::chrono::steady_clock;
-
-std::unique_ptr<Checkpoint> try_open(const fs::path& folder,
-                                     std::optional<std::vector<std::string>> files) {
-  try {
-    return Checkpoint::open(folder, {"", std::move(files)});
-  } catch (const Error&) {
-    return nullptr;
-  }
-}
-
-// What the folder has now.
-struct Contents {
-  std::unique_ptr<Checkpoint> checkpoint;
-  bool pulled = false;    // An earlier pull made it.
-  bool recorded = false;  // That pull's record can be read.
-  bool as_held = false;   // Its headers and side files are those of the held version.
-};
-
-Contents read_contents(const TargetFolder& folder, const std::optional<Position>& held) {
-  std::error_code absent;
-  Contents contents;
-  contents.pulled = fs::exists(folder.path() / kRecordName, absent);
-  std::optional<TargetFolder::Record> record = folder.record();
-  contents.recorded = record.has_value();
-  if (!record) {
-    contents.checkpoint = try_open(folder.path(), std::nullopt);
-    return contents;
-  }
-  contents.checkpoint = try_open(folder.path(), record->files);
-  contents.as_held = held && contents.checkpoint &&
-                     contents.checkpoint->layout()->files_digest() == held->state.files;
-  if (!contents.checkpoint) {
-    // With only a side file lost, the weights still save a download.
-    std::erase_if(record->files, [](const std::string& file) { return !is_safetensors(file); });
-    contents.checkpoint = try_open(folder.path(), record->files);
-  }
-  return contents;
-}
-
-// For a folder that was found to have the weights of `version`. What else `found` lists as side
-// files is the user's.
-void claim_copy(TargetFolder& folder, const Layout& found, const Layout& version) {
-  std::vector<FileEntry> files = found.files();
-  std::erase_if(files, [&](const FileEntry& file) {
-    return !file.holds_tensors && !is_shard_index(file.path) && !version.find_file(file.path);
-  });
-  folder.claim(*Layout::from_files(std::move(files), &found));
-}
-
-}  // namespace
 
 struct Puller::Impl {
   fs::path path;
@@ -75,70 +19,26 @@ struct Puller::Impl {
 
   Arrival move_to(History& history, const ManifestPtr& target) {
     const ReaderOptions& options = watcher.options();
-    const RunOptions run{options.threads, history.cancel(), options.observer};
-    const fs::path scratch = folder->scratch();
-    Journey journey(history, target, {scratch, scratch / "download", false, options.observer}, run);
-
-    const Contents contents = read_contents(*folder, held);
-    const Checkpoint* present = contents.checkpoint.get();
-    const bool damaged = held ? !contents.as_held : contents.pulled && !contents.recorded;
-    if (damaged) {
+    FolderHolder holder(*folder, held);
+    if (holder.is_damaged()) {
       options.observer.warn(fmt::format("files in {} are missing or damaged, and will be replaced",
                                         quote(folder->path().string())));
     }
-    std::unique_ptr<Checkpoint> seed;
-    if (contents.as_held) {
-      journey.hold({*held, present->layout(), present});
-    } else if (present != nullptr && journey.try_seed(*present)) {
-      if (!contents.recorded) claim_copy(*folder, *present->layout(), *journey.holding()->layout);
-    } else if (!options.seed.empty()) {
-      seed = Checkpoint::open(options.seed, {});
-      journey.use_seed(*seed, options.seed);
-    }
-
-    bool in_place = false;
-    journey.travel([&](Download& download) {
-      const Replay& replay = download.replay();
-      in_place = present != nullptr && replay.base() == present &&
-                 journey.holding()->position.state.weights == target->target.weights &&
-                 present->layout()->files_digest() == target->target.files;
-      if (in_place) {
-        journey.check_arrival(*present, read_crcs(*present, run), run);
-        present->check_unchanged();
-        return;
-      }
-      const fs::path staged = folder->stage(*replay.layout(), TargetFolder::Unrecorded::kRefuse);
-      const auto writer = CheckpointWriter::to_folder(replay.layout(), staged);
-      const ReplayProof proof = replay_all(replay, run, [&](const Range& window, ByteView bytes) {
-        writer->write(window.tensor, window.begin, bytes);
-      });
-      writer->finish();
-      if (!target->sha256) {
-        journey.check_arrival(replay, proof.crcs, run);
-        return;
-      }
-      // A SHA-256 reads the weights again, which the files give without a second decoding.
-      journey.check_arrival(
-          *Checkpoint::open(staged, {"", describe_checkpoint(*replay.layout(), {}).files}),
-          proof.crcs, run);
-    });
-
-    const Clock::time_point applied = Clock::now();
-    const Position position = Position::of(*target);
-    Metadata notes = position.to_notes();
-    notes["signer"] = journey.arrival().info.signer;
-    notes["time_ms"] = std::to_string(target->time_ms);
-    if (in_place) {
-      folder->adopt(*present->layout(), notes);
-    } else {
-      folder->commit(notes);
-    }
-    held = position;
+    const fs::path scratch = folder->scratch();
+    CaughtUp version = catch_up(holder, history, target,
+                                {{scratch, scratch / "download", false, options.observer},
+                                 {options.threads, history.cancel(), options.observer},
+                                 options.seed});
+    version.download.reset();  // Its spool is in the scratch folder, which the commit removes.
+    const auto applied = std::chrono::steady_clock::now();
+    version.staged->commit(*target);
+    held = Position::of(*target);
     checked = true;
-    Arrival arrival = journey.arrival();
-    arrival.repaired = arrival.repaired || damaged;
-    arrival.from_seed = arrival.from_seed && (seed || !contents.pulled);
-    arrival.commit = Clock::now() - applied;
+
+    Arrival arrival = version.arrival;
+    arrival.repaired = arrival.repaired || holder.is_damaged();
+    arrival.from_seed = version.from_named_seed || (arrival.from_seed && !holder.was_pulled());
+    arrival.commit = std::chrono::steady_clock::now() - applied;
     arrival.lag = lag_of(arrival.info);
     return arrival;
   }

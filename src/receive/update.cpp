@@ -1,80 +1,60 @@
 #include "receive/update.h"
 
-#include <unistd.h>
-
 #include "base/fail.h"
 
 namespace pulse {
-namespace {
 
-template <typename T>
-void append(Bytes& bytes, size_t place, T value) {
-  store(&bytes[place * sizeof(T)], value);
-}
-
-void add_staged(SparseChanges& out, const StagedChanges& staged, const Range& range, Dtype dtype) {
-  size_t count = 0;
-  for (const StagedChanges::Cell& cell : staged.cells(range)) count += cell.count;
-  with_lane_type(dtype, [&]<typename Lane>(Lane) {
-    out.indices.resize(count);
-    out.values.resize(count * sizeof(Lane));
-    out.previous.resize(count * sizeof(Lane));
-    size_t place = 0;
-    for (const StagedChanges::Cell& cell : staged.cells(range)) {
-      const auto* changes = reinterpret_cast<const StagedChanges::Change<Lane>*>(cell.changes);
-      for (const auto& change : std::span(changes, cell.count)) {
-        out.indices[place] = static_cast<int64_t>(cell.range.begin / sizeof(Lane) + change.lane);
-        append(out.values, place, change.after);
-        append(out.previous, place++, change.before);
-      }
-    }
-  });
-}
-
-// Lanes come in order, so the two of an 8-byte element are side by side.
-void add_blind(SparseChanges& out, const Replay& replay, const Range& range, Dtype dtype) {
-  const unsigned lane_bytes = lane_format(dtype).bytes;
-  const unsigned lanes_in_element = element_bytes(dtype) / lane_bytes;
-  Replay::Cursor cursor(replay);
-  for (uint64_t at = range.begin, end = 0; at < range.end; at = end) {
-    end = next_edge(at, kCellBytes, range.end);
-    const codec::Changes changes = cursor.blind_delta({range.tensor, at, end});
-    for (size_t i = 0; i < changes.lanes.size(); ++i) {
-      if (i % lanes_in_element == 0) {
-        out.indices.push_back(
-            static_cast<int64_t>((at / lane_bytes + changes.lanes[i]) / lanes_in_element));
-      }
-      const auto* value = reinterpret_cast<const uint8_t*>(&changes.values[i]);
-      out.values.insert(out.values.end(), value, value + lane_bytes);
-    }
-  }
-}
-
-}  // namespace
-
-const Weights& Update::Impl::Source::weights() const {
-  return mirror ? *mirror : static_cast<const Weights&>(download->replay());
-}
-
-const Update::Impl::Source& Update::Impl::live(std::optional<size_t> tensor) const {
+const Decoded& Update::Impl::decoded(std::optional<size_t> tensor) const {
   if (::getpid() != process)
     fail(Code::kInvalidArgument, "an update cannot be used in a forked child");
-  if (!source) {
+  if (!contents) {
     fail(Code::kInvalidArgument,
          "the update to version {} has lapsed, as its subscriber has moved on", position.version);
   }
   if (tensor) layout->check_range(*tensor, 0, 0);
-  return *source;
+  return contents->version.staged->decoded;
 }
 
-bool Update::Impl::builds_on_engine(size_t tensor) const {
-  return !source->mirror && source->download->replay().chain().ancestor(tensor);
+void Update::Impl::prepare(const LiveModelPtr& model, const Cancel& cancel) {
+  const Decoded& weights = decoded();
+  contents->writer.reset();
+  try {
+    contents->writer = std::make_unique<ModelWriter>(weights, position.state.weights, model,
+                                                     RunOptions{run.threads, cancel, run.observer});
+  } catch (const Error& error) {
+    if (error.code() != Code::kInvalidArgument) throw;
+  }
+}
+
+void Update::Impl::write(const LiveModelPtr& model, bool check_again) {
+  const Decoded& weights = decoded();
+  std::unique_ptr<ModelWriter>& writer = contents->writer;
+  const bool is_first = !contents->written && !committed;
+  if (!is_first && weights.replay != nullptr && weights.replay->chain().start()) {
+    fail(Code::kInvalidArgument,
+         "the update has been written already, and with no mirror it can be applied only once");
+  }
+  if (!is_first || !writer || writer->model() != model) {
+    writer = std::make_unique<ModelWriter>(weights, position.state.weights, model, run,
+                                           is_first ? writer.get() : nullptr);
+  }
+  // From the first write to the commit, the engine holds no version.
+  engine->lose();
+  contents->written = true;
+  writer->write(check_again);
+  commit();
+}
+
+void Update::Impl::commit() {
+  static_cast<void>(decoded());
+  engine->take(position, layout);
+  committed = true;
 }
 
 const Arrival& Update::arrival() const { return impl_->arrival; }
 const std::vector<TensorInfo>& Update::layout() const { return impl_->layout->tensors(); }
 const Aliases& Update::aliases() const { return impl_->layout->aliases(); }
-Update::Change Update::change(size_t tensor) const { return impl_->live(tensor).changes[tensor]; }
+Update::Change Update::change(size_t tensor) const { return impl_->decoded(tensor).kind(tensor); }
 
 SideFiles Update::side_files() const {
   SideFiles files;
@@ -85,7 +65,7 @@ SideFiles Update::side_files() const {
 }
 
 SparseChanges Update::changes(size_t tensor, uint64_t begin, uint64_t end) const {
-  const Impl::Source& source = impl_->live(tensor);
+  const Decoded& decoded = impl_->decoded(tensor);
   const TensorInfo& info = layout()[tensor];
   const uint64_t size = impl_->layout->bytes(tensor);
   if (begin > end || end > size || (begin % kCellBytes != 0 && begin != size) ||
@@ -93,22 +73,16 @@ SparseChanges Update::changes(size_t tensor, uint64_t begin, uint64_t end) const
     fail(Code::kInvalidArgument, "bytes {} to {} of tensor {} do not lie on its grid of {} bytes",
          begin, end, quote(info.name), kCellBytes);
   }
-  if (source.changes[tensor] == Change::kWhole) {
+  if (decoded.kind(tensor) == Change::kWhole) {
     fail(Code::kInvalidArgument, "tensor {} changed whole, so it must be read", quote(info.name));
   }
-  SparseChanges found;
-  if (source.staged) {
-    add_staged(found, *source.staged, {tensor, begin, end}, info.dtype);
-  } else if (source.changes[tensor] == Change::kSparse) {
-    add_blind(found, source.download->replay(), {tensor, begin, end}, info.dtype);
-  }
-  return found;
+  return decoded.changes->changes({tensor, begin, end});
 }
 
 bool Update::readable(size_t tensor) const {
-  const Impl::Source& source = impl_->live(tensor);
-  if (!impl_->builds_on_engine(tensor)) return true;
-  return source.target && !impl_->committed && !impl_->written[tensor];
+  const Decoded& decoded = impl_->decoded(tensor);
+  return !decoded.needs_old_bytes(tensor) ||
+         (decoded.replay->base() != nullptr && !impl_->committed && !impl_->contents->written);
 }
 
 void Update::read(size_t tensor, uint64_t offset, MutableByteView out) const {
@@ -120,35 +94,25 @@ void Update::read(size_t tensor, uint64_t offset, MutableByteView out) const {
   }
   impl_->layout->check_range(tensor, offset, out.size());
   if (out.empty()) return;
-  const ByteView bytes = impl_->source->weights().read(tensor, offset, out);
+  const ByteView bytes = impl_->decoded().weights->read(tensor, offset, out);
   if (bytes.data() != out.data()) std::memcpy(out.data(), bytes.data(), out.size());
 }
 
 bool Update::same_bytes(size_t tensor, size_t other) const {
-  const Impl::Source& source = impl_->live(std::max(tensor, other));
-  const uint64_t size = impl_->layout->bytes(tensor);
-  if (tensor == other) return true;
-  if (size != impl_->layout->bytes(other)) return false;
-  if (!source.crcs.empty()) return source.crcs[tensor] == source.crcs[other];
-  // With no base, two tensors that were tied stay so if they take the same changes.
-  if (change(tensor) != change(other) || change(tensor) == Change::kWhole) return false;
-  for (uint64_t at = 0, end = 0; at < size; at = end) {
-    end = next_edge(at, 16 * kWindowBytes, size);
-    const SparseChanges ours = changes(tensor, at, end);
-    const SparseChanges theirs = changes(other, at, end);
-    if (ours.indices != theirs.indices || ours.values != theirs.values) return false;
-  }
-  return true;
+  return impl_->decoded(std::max(tensor, other)).same_bytes(tensor, other);
 }
 
-void Update::commit() {
-  impl_->live().engine->holds = impl_->position;
-  impl_->committed = true;
+void Update::apply_to(std::span<const MutableTensorView> target) {
+  impl_->write(std::make_shared<const LiveModel>(target), false);
 }
+
+void Update::commit() { impl_->commit(); }
 
 void Update::discard() {
+  if (::getpid() != impl_->process || !impl_->contents) return;
+  impl_->contents->writer.reset();
   // One that is not committed may be staged again as it is.
-  if (impl_->committed && ::getpid() == impl_->process) impl_->source.reset();
+  if (impl_->committed) impl_->contents.reset();
 }
 
 }  // namespace pulse

@@ -1,6 +1,7 @@
+#include "checkpoint/checkpoint.h"
 #include "folder/record.h"
+#include "holder/mirror_holder.h"
 #include "patch/checkpoint_notes.h"
-#include "receive/mirror_move.h"
 #include "stream/locations.h"
 #include "stream/upkeep/claims.h"
 #include "tensor/file_names.h"
@@ -115,19 +116,15 @@ class Audit {
   }
 
   void decode(const Leg& leg) {
-    const LayoutPtr start = leg.base ? mirror_.label()->layout : nullptr;
-    const std::unique_ptr<Weights> base = start ? mirror_.weights(start) : nullptr;
-    const Download download(history_.stream(), {leg}, start, base.get(), {spool_folder({})},
-                            run_.cancel);
+    MirrorHolder holder(mirror_, {.disposable = true});
+    const Weights* base = leg.base ? holder.weights().get() : nullptr;
+    Download download(history_.stream(), {leg}, leg.base ? base->layout() : nullptr, base,
+                      {spool_folder({})}, run_.cancel);
     if (restored_) {
       // The patch has brought the mirror here, and a bad anchor must not spoil it.
       download.check_decodes_to(leg.target.weights, quiet_);
     } else {
-      const Replay& replay = download.replay();
-      const std::vector<uint64_t> crcs = overwrite_mirror(mirror_, replay, quiet_);
-      check_result(*mirror_.weights(replay.layout()), crcs, leg.target.weights, last_->sha256,
-                   quiet_);
-      settle_mirror(mirror_, replay.layout(), crcs, Position::of(*last_));
+      stage_verified(holder, download, *last_, quiet_)->commit(*last_);
     }
     check_.downloaded_bytes += download.bytes();
   }

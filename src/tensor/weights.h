@@ -1,20 +1,34 @@
 #pragma once
 
 #include "tensor/layout.h"
+#include "tensor/tensor_memory.h"
 
 namespace pulse {
 
-// Readable weights: in files, in a mirror or in the caller's memory. Threads may share one.
-class Weights {
+// Numbered tensors that can be read: in files, in a mirror or in a live model. Threads may share
+// them.
+class Tensors {
  public:
-  virtual ~Weights() = default;
-
-  [[nodiscard]] virtual const LayoutPtr& layout() const = 0;
+  virtual ~Tensors() = default;
 
   // `scratch.size()` bytes of a tensor from `offset`: where they lie in memory, or else in
   // `scratch`.
   [[nodiscard]] virtual ByteView read(size_t tensor, uint64_t offset,
                                       MutableByteView scratch) const = 0;
+
+  // Null for a tensor that is in a file, or is decoded on demand.
+  [[nodiscard]] virtual const TensorMemory* memory(size_t /*tensor*/) const { return nullptr; }
+
+  [[nodiscard]] GpuPointer on_gpu(size_t tensor) const {
+    const TensorMemory* found = memory(tensor);
+    return found != nullptr ? found->gpu : GpuPointer();
+  }
+};
+
+// The tensors of a layout.
+class Weights : public Tensors {
+ public:
+  [[nodiscard]] virtual const LayoutPtr& layout() const = 0;
 
   // Throws kIo if the weights are known to have changed since they were opened.
   virtual void check_unchanged() const {}

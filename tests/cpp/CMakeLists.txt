@@ -16,14 +16,15 @@ endif()
 # Tests take longer to compile than to run. The library keeps the build's own optimisation.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 add_library(test_support INTERFACE)
-target_include_directories(test_support INTERFACE .)
-target_compile_definitions(test_support INTERFACE PULSE_TESTS_DIR="${PROJECT_SOURCE_DIR}/tests")
+target_include_directories(test_support INTERFACE . ..)
+target_compile_definitions(test_support INTERFACE PULSE_TESTS_DIR="${PROJECT_SOURCE_DIR}/tests"
+                           PULSE_STAND_IN="$<TARGET_FILE_NAME:cuda_stand_in>")
 target_link_libraries(test_support INTERFACE pulse_internal GTest::gmock GTest::gtest_main rapidcheck)
 set(test_headers
   <gmock/gmock.h> <gtest/gtest.h> <fmt/format.h> <filesystem> <future> <random> <span> <thread>)
 
 # One test program a layer, from every source file in that layer's folder.
-foreach(layer IN ITEMS base tensor codec patch store stream proof analysis loco)
+foreach(layer IN ITEMS base tensor codec patch cuda store stream proof analysis loco)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(sources)
     add_executable(${layer}_test ${sources})
@@ -41,3 +42,6 @@ foreach(layer IN ITEMS base tensor codec patch store stream proof analysis loco)
   endif()
 endforeach()
 target_link_libraries(stream_test PRIVATE pulse_follow)
+foreach(layer IN ITEMS cuda stream)
+  target_link_libraries(${layer}_test PRIVATE cuda_stand_in)
+endforeach()

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 import servers
+import stand_in
 
 # The models are tiny and the processes many, so more threads would mostly spin, waiting for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -36,6 +37,46 @@ def publisher_for(stream):
 
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(pulse_rl.Publisher(stream, **options))
+
+
+@pytest.fixture
+def another_device():
+    with stand_in.another_device():
+        yield
+
+
+@pytest.fixture
+def stand_in_gpu():
+    with stand_in.as_cuda():
+        yield
+
+
+@pytest.fixture
+def real_gpu(caplog):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    yield
+    # The host path would pass the same tests.
+    assert not [r for r in caplog.get_records("call") if "kernels are not used" in r.getMessage()]
+
+
+def _device(request):
+    if request.param != "host":
+        request.getfixturevalue(request.param)
+    return "cuda" if request.param == "real_gpu" else "cpu"
+
+
+@pytest.fixture(params=["stand_in_gpu", "real_gpu"])
+def gpu(request):
+    """The PyTorch device on which tensors take the kernels' path."""
+    return _device(request)
+
+
+@pytest.fixture(params=["host", "another_device", "stand_in_gpu", "real_gpu"])
+def device(request):
+    return _device(request)
 
 
 @pytest.fixture(scope="session")

@@ -9,19 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch_weights import Policy, bits, nudge, pulled_bits, served, stored_bits, sync
 
 import pulse_rl
-from pulse_rl import _writing
 from pulse_rl._arrays import torch_array
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@pytest.fixture(params=["host", "as if on a device", pytest.param("cuda", marks=needs_gpu)])
-def device(request, monkeypatch):
-    """The second takes a GPU's path, through buffers and scatters, with tensors on the CPU."""
-    monkeypatch.setattr(_writing, "BUFFER_BYTES", 256 << 10)
-    if request.param == "as if on a device":
-        monkeypatch.setattr(torch_array, "on_host", lambda tensor: False)
-    return "cuda" if request.param == "cuda" else "cpu"
 
 
 def subscriber_with(base, stream, target):
@@ -40,39 +28,12 @@ def test_masters_reach_a_worker(base, worker_ties, device, stream, publisher_for
     subscriber = subscriber_with(base, stream, worker)
     for step in range(3):
         nudge(trainer, step)
-        publisher.publish(trainer)
+        publisher.publish(trainer).wait()
         update = sync(subscriber, worker)
         assert bits(worker) == bits(served(trainer))
         assert update.aliases == {"head.weight": "embed.weight"}
         assert (update.info.anchor is None) == (step > 0)
     assert pulled_bits(stream) == stored_bits(served(trainer))
-
-
-def test_a_device_is_sent_only_the_changes(stream, monkeypatch, publisher_for):
-    monkeypatch.setattr(torch_array, "on_host", lambda tensor: False)
-    monkeypatch.setattr(_writing, "BUFFER_BYTES", 256 << 10)
-    monkeypatch.setattr(_writing, "_SPARSE_WINDOW_BYTES", 2 << 20)
-    trainer, worker = served(Policy(width=1100)), served(Policy(seed=1, width=1100))
-    publisher, subscriber = publisher_for(), pulse_rl.Subscriber(stream)
-    publisher.publish(trainer)
-    sync(subscriber, worker)
-    nudge(trainer, 0)
-    sent = publisher.publish(trainer)
-
-    scattered, scatter = [], torch_array.TorchArray.scatter
-    monkeypatch.setattr(
-        torch_array.TorchArray,
-        "scatter",
-        lambda array, indices, values: (
-            scattered.append(len(indices)),
-            scatter(array, indices, values),
-        ),
-    )
-    monkeypatch.delattr(torch_array.TorchArray, "write")
-    sync(subscriber, worker)
-    assert bits(worker) == bits(trainer)
-    assert sum(scattered) == sent.info.changed
-    assert max(scattered) == (256 << 10) // 16
 
 
 def test_a_tied_target_takes_a_checkpoint_with_or_without_the_head(device, stream, publisher_for):
@@ -220,10 +181,10 @@ def test_weights_changed_behind_our_back_are_never_patched_blind(
     initial = copy.deepcopy(trainer.state_dict())
     publisher, subscriber = publisher_for(codec="values"), subscriber_with(base, stream, worker)
     for step in range(2):
-        publisher.publish(trainer)
+        publisher.publish(trainer).wait()
         sync(subscriber, worker)
         nudge(trainer, step)
-    publisher.publish(trainer)
+    publisher.publish(trainer).wait()
 
     def happen(now):
         if now == moment:
@@ -261,17 +222,21 @@ def test_an_engine_that_slept_is_reloaded_without_a_new_version(device, stream, 
 
 
 @pytest.mark.parametrize("base", ["mirror", "target", "none"])
-def test_a_write_that_fails_midway_invalidates_the_model(base, stream, monkeypatch, publisher_for):
-    monkeypatch.setattr(torch_array, "on_host", lambda tensor: False)
+def test_a_write_that_fails_midway_invalidates_the_model(
+    base, another_device, stream, monkeypatch, publisher_for
+):
     trainer, worker = served(Policy()), served(Policy(seed=1))
     publisher, subscriber = publisher_for(codec="values"), subscriber_with(base, stream, worker)
-    publisher.publish(trainer)
+    publisher.publish(trainer).wait()
     sync(subscriber, worker)
     nudge(trainer, 0)
-    publisher.publish(trainer)
+    publisher.publish(trainer).wait()
 
     outcomes = [torch_array.TorchArray.scatter]
-    with monkeypatch.context() as patch, pytest.raises(IndexError):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(pulse_rl.PulseError, match="pop from empty list"),
+    ):
         patch.setattr(torch_array.TorchArray, "scatter", lambda *args: outcomes.pop()(*args))
         sync(subscriber, worker)
     assert subscriber.version is None
@@ -291,7 +256,7 @@ def test_inference_tensors_are_written_with_deterministic_algorithms_on(
     try:
         for step in range(2):
             nudge(trainer, step)
-            publisher.publish(trainer)
+            publisher.publish(trainer).wait()
             sync(subscriber, worker)
     finally:
         torch.use_deterministic_algorithms(False)

@@ -48,7 +48,7 @@ def from_bytes(data: HostBytes, dtype: str, framework: Framework) -> Tensor:
     from pulse_rl._arrays.torch_array import torch_dtype
 
     if not len(data):
-        return torch.empty(0, dtype=torch_dtype(dtype))
+        return torch.empty(0, dtype=torch_dtype(dtype), device="cpu")
     return torch.from_numpy(data).view(torch_dtype(dtype))
 
 

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from pulse_rl import _core
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._arrays.dtypes import byte_size, lane_bytes
 from pulse_rl._records import Tensor, TensorInfo
 
 HostBytes: TypeAlias = NDArray[np.uint8]
 # Anything that exports contiguous bytes in host memory, by DLPack or the buffer protocol.
 Memory: TypeAlias = Any
-
-FINGERPRINT_PIECE_BYTES = 32 << 20
 
 
 class Array(ABC):
@@ -32,6 +32,22 @@ class Array(ABC):
     @abstractmethod
     def memory(self) -> Memory | None:
         """The bytes in place, if the host has them as they are."""
+
+    def gpu(self, gpus: Gpus) -> _core.Gpu | None:
+        """The GPU that holds the tensor, if the kernels run there."""
+        return None
+
+    def gpu_memory(self, gpus: Gpus, strided: bool = True) -> _core.GpuMemory | None:
+        """The bytes in place, if such a GPU has them as they are."""
+        return None
+
+    def devices(self) -> set[Any]:
+        """The PyTorch device that holds the tensor, if any."""
+        return set()
+
+    @abstractmethod
+    def storage(self) -> object:
+        """What keeps the memory alive. It can be referred to weakly."""
 
     @abstractmethod
     def tensor(self) -> Tensor:
@@ -55,15 +71,6 @@ class Array(ABC):
 
     @abstractmethod
     def scatter(self, indices: NDArray[np.int64], values: HostBytes) -> None: ...
-
-    @abstractmethod
-    def fingerprint(self) -> int:
-        """A sum of all the bytes, taken where they are. It also waits for earlier writes."""
-
-    def contiguous(self) -> Memory:
-        """The bytes in place, or else a copy."""
-        memory = self.memory()
-        return self.copy() if memory is None else memory
 
     def copy(self) -> HostBytes:
         data = np.empty(self.nbytes, np.uint8)

@@ -1,6 +1,5 @@
 """NumPy arrays."""
 
-import zlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pulse_rl._arrays.array import FINGERPRINT_PIECE_BYTES, Array, HostBytes, Memory
+from pulse_rl._arrays.array import Array, HostBytes, Memory
 from pulse_rl._arrays.dtypes import is_packed, library_dtype, stored_dtype
 from pulse_rl._records import Tensor, TensorInfo
 
@@ -25,10 +24,20 @@ class NumpyArray(Array):
         self._array = array
         self._dtype = numpy_dtype(self.info.dtype)
 
+    @classmethod
+    def of_bytes(cls, info: TensorInfo, data: HostBytes) -> "NumpyArray":
+        """Only for reading in place, which works for a dtype that NumPy lacks too."""
+        array = cls(info.name, data, None)
+        array.info = info
+        return array
+
     def memory(self) -> Memory | None:
         if self._array.dtype != self._dtype or not self._array.flags.c_contiguous:
             return None
         return self._array.reshape(-1).view(np.uint8)
+
+    def storage(self) -> object:
+        return self._array.base if isinstance(self._array.base, np.ndarray) else self._array
 
     def tensor(self) -> Tensor:
         return self._array.astype(self._dtype, copy=False)
@@ -58,15 +67,6 @@ class NumpyArray(Array):
     def scatter(self, indices: NDArray[np.int64], values: HostBytes) -> None:
         lanes = self._lanes()
         lanes[np.unravel_index(indices, lanes.shape)] = self._as_lanes(values)
-
-    def fingerprint(self) -> int:
-        piece = np.empty(min(self.nbytes, FINGERPRINT_PIECE_BYTES), np.uint8)
-        total = 0
-        for offset in range(0, self.nbytes, FINGERPRINT_PIECE_BYTES):
-            part = piece[: self.nbytes - offset]
-            self.read(offset, part)
-            total = zlib.crc32(part.data, total)
-        return total
 
     def _lanes(self) -> NDArray[Any]:
         return np.atleast_1d(self._array).view(f"u{self.lane_bytes}")

@@ -24,7 +24,9 @@ class Staging:
         if array.wants_pinned_memory() and not self._pinned:
             import torch
 
-            self._buffer = torch.empty(self.capacity, dtype=torch.uint8, pin_memory=True).numpy()
+            self._buffer = torch.empty(
+                self.capacity, dtype=torch.uint8, device="cpu", pin_memory=True
+            ).numpy()
             self._pinned = True
         if self._buffer is None:
             self._buffer = np.empty(self.capacity, np.uint8)

@@ -1,12 +1,15 @@
 """PyTorch tensors, on any device."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pulse_rl._arrays.array import FINGERPRINT_PIECE_BYTES, Array, HostBytes, Memory
+from pulse_rl import _core
+from pulse_rl._arrays import devices
+from pulse_rl._arrays.array import Array, HostBytes, Memory
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._arrays.dtypes import library_dtype, stored_dtype, stored_shape
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._records import Tensor, TensorInfo
@@ -47,6 +50,23 @@ class TorchArray(Array):
         # By DLPack, as `numpy()` would forbid FSDP and sleeping engines to resize the storage.
         return _flat(tensor).view(torch.uint8) if self.nbytes else np.empty(0, np.uint8)
 
+    def gpu(self, gpus: Gpus) -> _core.Gpu | None:
+        ordinal = devices.cuda_ordinal(self._tensor)
+        return None if ordinal is None else gpus.open(ordinal)
+
+    def gpu_memory(self, gpus: Gpus, strided: bool = True) -> _core.GpuMemory | None:
+        axes = [] if self._tensor.is_contiguous() else _axes(self._tensor)
+        if self._converts or len(axes) > (_core.MAX_GPU_AXES if strided else 0):
+            return None
+        gpu = self.gpu(gpus)
+        return gpu and _core.GpuMemory(gpu, devices.cuda_address(self._tensor), axes)
+
+    def devices(self) -> set[torch.device]:
+        return {self._tensor.device}
+
+    def storage(self) -> object:
+        return self._tensor.untyped_storage()
+
     def tensor(self) -> Tensor:
         return self._tensor.to(self._dtype)
 
@@ -64,12 +84,18 @@ class TorchArray(Array):
         return self._tensor.is_cuda
 
     def read(self, offset: int, out: HostBytes) -> None:
+        for to, block in self.blocks_into(offset, torch.from_numpy(out)):
+            # A device casts before the transfer, which is then smaller.
+            to.copy_(block if on_host(block) else block.to(to.dtype))
+
+    def blocks_into(
+        self, offset: int, out: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Views of the bytes `out`, each with the block to copy there, to read from `offset`."""
         source = _at_least_1d(self._tensor) if self._converts else self._lanes()
         dtype = self._dtype if self._converts else source.dtype
         for block, part in self._blocks(source, offset, len(out)):
-            # A device casts before the transfer, which is then smaller.
-            piece = block if on_host(block) else block.to(dtype)
-            torch.from_numpy(out[part]).view(dtype).view(block.shape).copy_(piece)
+            yield out[part].view(dtype).view(block.shape), block
 
     @torch.inference_mode()
     def write(self, offset: int, data: HostBytes) -> None:
@@ -86,15 +112,6 @@ class TorchArray(Array):
         else:
             lanes[torch.unravel_index(where, lanes.shape)] = what
 
-    def fingerprint(self) -> int:
-        lanes = self._lanes()
-        total = torch.zeros((), dtype=torch.int64, device=lanes.device)
-        for offset in range(0, self.nbytes, FINGERPRINT_PIECE_BYTES):
-            size = min(FINGERPRINT_PIECE_BYTES, self.nbytes - offset)
-            for block, _ in self._blocks(lanes, offset, size):
-                total += _word_sum(_flat(block.contiguous()))
-        return int(total)
-
     def _lanes(self) -> torch.Tensor:
         """The elements as integers, so that every dtype can be copied and indexed exactly."""
         return _at_least_1d(self._tensor).view(_LANES[self.lane_bytes])
@@ -109,12 +126,17 @@ def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
     return _flat(tensor) if tensor.is_contiguous() else tensor
 
 
-def _word_sum(lanes: torch.Tensor) -> torch.Tensor:
-    """In 64-bit words where it can, so that small changes of neighbours do not cancel."""
-    per_word = 8 // lanes.element_size()
-    if len(lanes) % per_word or lanes.storage_offset() % per_word:
-        return lanes.sum(dtype=torch.int64)
-    return lanes.view(torch.int64).sum()
+def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """Sizes and steps in bytes, from an element's outwards. Axes that run on are joined."""
+    width = tensor.element_size()
+    axes = [(width, 1)]
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        inner, step = axes[-1]
+        if stride * width == inner * step:
+            axes[-1] = (inner * size, step)
+        elif size > 1:
+            axes.append((size, stride * width))
+    return axes
 
 
 def _check_readable(name: str, tensor: torch.Tensor) -> None:

@@ -9,6 +9,8 @@ import torch
 
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
+from pulse_rl._arrays.bound import checksums
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._errors import CorruptError, InvalidArgumentError, UnsupportedError
 from pulse_rl._loco.agreement import differences
 from pulse_rl._records import TensorInfo
@@ -43,7 +45,8 @@ def buffers_of(replica: _core.LocoReplica, infos: Sequence[TensorInfo]) -> dict[
 
 def digest_of(tensors: Tensors, threads: int) -> str:
     arrays = [wrap(name, tensor) for name, tensor in tensors.items()]
-    return _core.digest([(array.info, array.contiguous()) for array in arrays], threads)
+    crcs = checksums(arrays, Gpus(), threads)
+    return _core.digest([(array.info, crc) for array, crc in zip(arrays, crcs, strict=True)])
 
 
 def check_state(

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from pulse_rl._arrays import is_torch_tensor
+from pulse_rl._arrays.devices import devices_of, wait_for
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.casting import Casting, main_dtype
 from pulse_rl._model.names import bare_pairs, bare_state, is_module
 from pulse_rl._model.side_files import transformers_files
 from pulse_rl._model.weight import Weight
-from pulse_rl._records import Weights
+from pulse_rl._records import Tensor, Weights
 
 
 @dataclass
@@ -28,6 +29,20 @@ class Source:
 def read_source(
     weights: Weights, casting: Casting, merge_adapters: bool = False, like: object = None
 ) -> Source:
+    """Each weight comes once its device has finished the caller's work."""
+    source = _any_source(weights, casting, merge_adapters, like)
+    if isinstance(source.weights, list):
+        wait_for(devices_of(tensor for weight in source.weights for tensor in weight.inputs))
+    return source
+
+
+def _when_ready(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in pairs:
+        wait_for(devices_of([tensor]))
+        yield name, tensor
+
+
+def _any_source(weights: Weights, casting: Casting, merge_adapters: bool, like: object) -> Source:
     if like is not None:
         return _exported_source(weights, like, casting, merge_adapters)
     if is_module(weights):
@@ -36,7 +51,7 @@ def read_source(
         raise InvalidArgumentError("merge_adapters needs the PEFT model itself")
     if is_one_pass(weights):
         pairs: Any = weights
-        return Source(casting.of_tensor(Weight(*pair)) for pair in bare_pairs(pairs))
+        return Source(casting.of_tensor(Weight(*pair)) for pair in _when_ready(bare_pairs(pairs)))
     named = {name: casting.of_tensor(w) for name, w in own_weights(weights).items()}
     casting.check_uncast(named.values())
     return Source(*split_ties(named))
@@ -76,6 +91,15 @@ def target_layouts(target: Any) -> list[Callable[[], dict[str, Weight]]]:
         elif saved_layout.is_transformers_model(model):
             layouts.insert(0, partial(_saved_weights, model, target))
     return layouts
+
+
+def has_fixed_names(target: Any) -> bool:
+    """False if other tensors can become the target's weights while none is added or moved."""
+    if not is_module(target):
+        return True
+    from pulse_rl._model import adapters, modules
+
+    return not adapters.has_adapter(modules.unwrap(target))
 
 
 def _saved_weights(model: Any, wrapped: Any) -> dict[str, Weight]:
@@ -144,5 +168,5 @@ def _exported_source(weights: Any, like: Any, casting: Casting, merge_adapters: 
     model, own = _served_weights(like, casting)
     pairs = bare_pairs(weights) if is_one_pass(weights) else bare_state(weights).items()
     source = _saved_source(model, own)
-    source.weights = exported_weights(pairs, own, SavedLayout(model, own))
+    source.weights = exported_weights(_when_ready(pairs), own, SavedLayout(model, own))
     return source

@@ -63,7 +63,7 @@ class Workspace:
         self._whole.clear()
         self._results.clear()
         for tensor in inputs:
-            whole = tensor.detach().full_tensor() if is_distributed_tensor(tensor) else tensor
+            whole = _gathered(tensor) if is_distributed_tensor(tensor) else tensor
             self._whole[id(tensor)] = (tensor, whole)
 
     def whole(self, value: Tensor | Derived) -> Tensor:
@@ -75,3 +75,9 @@ class Workspace:
             self._results[id(compute)] = (compute, compute(self))
         result: _T = self._results[id(compute)][1]
         return result
+
+
+def _gathered(sharded: Tensor) -> Tensor:
+    """FSDP2 offloads shards to the host, where a group with only NCCL cannot reach them."""
+    shards, device_type = sharded.detach(), sharded.device_mesh.device_type
+    return (shards if shards.device.type == device_type else shards.to(device_type)).full_tensor()

@@ -1,48 +1,95 @@
 """Hands arrays to a draft in batches, in place where it can and through a buffer otherwise."""
 
+from typing import TYPE_CHECKING
+
 from pulse_rl import _core
 from pulse_rl._arrays.array import Array, Memory
+from pulse_rl._arrays.devices import Gpus, wait_for
 from pulse_rl._arrays.staging import GRID_BYTES, Staging
-from pulse_rl._records import TensorInfo
+from pulse_rl._records import Tensor, TensorInfo
+
+if TYPE_CHECKING:
+    from pulse_rl._arrays.gpu_staging import GpuStaging
 
 # A short-lived tensor below this size is copied to wait for others, as small batches code worse.
 _BATCH_BYTES = 32 << 20
 _ALIGNMENT = 64
 
+# A shard, the offset and size of a run of it, and that run on the host or on a GPU.
+_Piece = tuple[tuple[TensorInfo, int, int], int, int, Memory | None, _core.GpuMemory | None]
+
 
 class Feeder:
-    def __init__(self, draft: _core.Draft, staging: Staging) -> None:
+    def __init__(self, draft: _core.Draft, staging: Staging, gpus: Gpus) -> None:
         self._draft = draft
         self._staging = staging
-        self._pieces: list[tuple[tuple[TensorInfo, int, int], int, Memory]] = []
+        self._gpus = gpus
+        self._on_gpus: dict[_core.Gpu, GpuStaging | None] = {}
+        self._pieces: list[_Piece] = []
+        self._in_place: list[Array] = []
+        self._devices: set[Tensor] = set()  # Whose work the pieces wait for.
         self._staged_bytes = 0
 
     def add(self, array: Array, info: TensorInfo, begin: int, lasting: bool) -> None:
         """Adds `array` as the bytes of `info` from `begin`. Unless `lasting`, reads it at once."""
         shard = (info, begin, begin + array.nbytes)
-        memory = array.memory()
-        if memory is not None and (lasting or array.nbytes >= _BATCH_BYTES):
-            self._pieces.append((shard, begin, memory))
+        self._devices.update(array.devices())
+        if not array.nbytes:
+            self._pieces.append((shard, begin, 0, b"", None))
+        elif (lasting or array.nbytes >= _BATCH_BYTES) and self._add_in_place(array, shard):
             if not lasting:
                 self.flush()
-            return
-        buffer = self._staging.buffer_for(array)
-        if not array.nbytes:
-            self._pieces.append((shard, begin, buffer[:0]))
-        offset, end = shard[1:]
-        while offset < end:
-            reach = offset + len(buffer) - self._staged_bytes
-            stop = end if end <= reach else reach - reach % GRID_BYTES
-            if stop <= offset:
-                self.flush()
-                continue
-            piece = buffer[self._staged_bytes :][: stop - offset]
-            array.read(offset - begin, piece)
-            self._pieces.append((shard, offset, piece))
-            self._staged_bytes += len(piece) + -len(piece) % _ALIGNMENT
-            offset = stop
+        else:
+            self._add_copy(array, shard, lasting)
 
     def flush(self) -> None:
+        self._finish_copies()
         pieces, self._pieces, self._staged_bytes = self._pieces, [], 0
         if pieces:
             self._draft.add(pieces)
+        self._in_place = []
+
+    def _add_in_place(self, array: Array, shard: tuple[TensorInfo, int, int]) -> bool:
+        host = array.memory()
+        gpu = array.gpu_memory(self._gpus, strided=False) if host is None else None
+        if host is None and gpu is None:
+            return False
+        self._pieces.append((shard, shard[1], array.nbytes, host, gpu))
+        self._in_place.append(array)
+        return True
+
+    def _add_copy(self, array: Array, shard: tuple[TensorInfo, int, int], lasting: bool) -> None:
+        on_gpu = self._gpu_staging(array)
+        _, begin, end = shard
+        offset = begin
+        while offset < end:
+            reach = offset + self._staging.capacity - self._staged_bytes
+            size = (end if end <= reach else reach - reach % GRID_BYTES) - offset
+            if size <= 0:
+                self.flush()
+                continue
+            if on_gpu is None:
+                host = self._staging.buffer_for(array)[self._staged_bytes :][:size]
+                array.read(offset - begin, host)
+                self._pieces.append((shard, offset, size, host, None))
+            else:
+                place = on_gpu.plan_copy(array, offset - begin, size, self._staged_bytes)
+                self._pieces.append((shard, offset, size, None, place))
+            self._staged_bytes += size + -size % _ALIGNMENT
+            offset += size
+        if on_gpu is not None and not lasting:
+            self._finish_copies()
+
+    def _gpu_staging(self, array: Array) -> "GpuStaging | None":
+        gpu = array.gpu(self._gpus)
+        if gpu is not None and gpu not in self._on_gpus:
+            from pulse_rl._arrays.gpu_staging import GpuStaging
+
+            self._on_gpus[gpu] = GpuStaging.make(gpu, array, self._staging.capacity)
+        return None if gpu is None else self._on_gpus[gpu]
+
+    def _finish_copies(self) -> None:
+        for staging in filter(None, self._on_gpus.values()):
+            self._devices.update(staging.start_copies())
+        wait_for(self._devices)
+        self._devices = set()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pulse_rl import _core
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._arrays.staging import Staging
 from pulse_rl._errors import InvalidArgumentError, PulseError
 from pulse_rl._model.casting import Casting, ServingDtype
@@ -87,13 +88,15 @@ class Publisher:
         retention: The policy to record in the stream. None keeps the one that it has.
         collect_garbage: Enforce the policy in the background.
         state: A folder that keeps the copy of the weights across restarts, in place of memory.
+        mirror_on_gpu: Keep that copy of CUDA tensors on their GPUs, in place of pinned host memory.
+            Only changes then cross the bus.
         spool: A folder for uploads that wait.
         max_pending: Versions that may wait for the store before `publish` blocks.
         skip_when_behind: Skip a step in place of blocking.
         takeover: Build on another writer's version, where that would raise FencedError.
         single_writer: Vouches for a store that ignores conditional writes.
         sha256: Also store the SHA-256 of all weights, which readers check.
-        buffer_bytes: The host buffer that tensors cross when they are cast, strided or on a GPU.
+        buffer_bytes: The buffer, on their own device, that tensors cross when cast or strided.
         threads: 0 is one for each core, up to 16.
         transfers: Objects that move at once.
     """
@@ -115,6 +118,7 @@ class Publisher:
         retention: Retention | None = None,
         collect_garbage: bool = False,
         state: PathLike | None = None,
+        mirror_on_gpu: bool = False,
         spool: PathLike | None = None,
         max_pending: int = 2,
         skip_when_behind: bool = False,
@@ -128,6 +132,8 @@ class Publisher:
         check_counts(
             anchor_every=anchor_every, max_pending=max_pending, threads=threads, transfers=transfers
         )
+        if mirror_on_gpu and state is not None:
+            raise InvalidArgumentError("the mirror is on the GPU or in the state folder, not both")
         casting = Casting(dtype, keep_dtype)
         staging = Staging(buffer_bytes)
         files = read_files(side_files)
@@ -147,11 +153,12 @@ class Publisher:
             max_pending=max_pending,
             skip_when_behind=skip_when_behind,
             collective=team.collective,
+            mirror_on_gpu=mirror_on_gpu,
             threads=threads,
         )
         self._session = Session("publisher", native)
         self._team = team
-        self._sender = Sender(casting, transform, files, merge_adapters, staging, team)
+        self._sender = Sender(casting, transform, files, merge_adapters, staging, Gpus(), team)
         # Unlike atexit, this also runs when a multiprocessing child ends, and never after a fork.
         self._finalizer = multiprocessing.util.Finalize(
             self, _close_unattended, (self._session, team), exitpriority=0
@@ -213,7 +220,7 @@ class Publisher:
     def close(self) -> None:
         """Flushes, and frees the copy of the weights. Ctrl-C drops what is not yet committed."""
         self._finalizer.cancel()
-        self._sender.staging.release()
+        self._sender.release()
         _close(self._session, self._team, grace=None)
 
     def __enter__(self) -> "Publisher":
@@ -224,6 +231,7 @@ class Publisher:
             self.close()
         else:
             self._finalizer.cancel()
+            self._sender.release()
             _close_after(error, self._session, self._team)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
 from pulse_rl._arrays.array import Array
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._arrays.staging import Staging
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._model.casting import Casting
@@ -39,11 +40,17 @@ class Sender:
     files: dict[str, bytes]
     merge_adapters: bool
     staging: Staging
+    gpus: Gpus
     team: Team
+
+    def release(self) -> None:
+        self.staging.release()
+        self.gpus.release()
 
     def send(
         self, publisher: _core.Publisher, request: Request, cancel: _core.Cancel
     ) -> _core.Receipt | None:
+        self.gpus.try_again()
         reading = _Reading(self, request)
         draft = None
         try:
@@ -52,7 +59,7 @@ class Sender:
             if draft is None:
                 reading.drain()
                 return None
-            reading.feed(Feeder(draft, self.staging))
+            reading.feed(Feeder(draft, self.staging, self.gpus))
             packaging = reading.packaging()
         except BaseException as error:
             try:

@@ -100,7 +100,8 @@ class BlockFp8(Transform):
             band = tensor[top : top + band_rows].float()
             padded = torch.nn.functional.pad(band, (0, -columns % width, 0, -len(band) % height))
             blocks = padded.reshape(len(padded) // height, height, scales.shape[1], width)
-            scale = blocks.abs().amax(dim=(1, 3), keepdim=True) / limit
+            # On a GPU, dividing by a plain number multiplies by its inverse, and rounds otherwise.
+            scale = blocks.abs().amax(dim=(1, 3), keepdim=True) / blocks.new_full((), limit)
             scale = torch.where(scale == 0, 1.0, scale)
             scaled = (blocks / scale).clamp(-limit, limit).reshape(padded.shape)
             weight[top : top + band_rows] = scaled[: len(band), :columns].to(weight.dtype)

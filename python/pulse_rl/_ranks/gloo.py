@@ -48,7 +48,7 @@ class GlooCollective:
 
     def gather(self, channel: int, message: bytes) -> list[bytes]:
         group = self._group(channel)
-        sizes = torch.zeros(self.size, dtype=torch.int64)
+        sizes = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         sizes[self.rank] = len(message)
         self._wait(channel, group.allreduce([sizes]))
         padded = _padded(message, int(sizes.max()))
@@ -58,7 +58,7 @@ class GlooCollective:
 
     def broadcast(self, channel: int, message: bytes) -> bytes:
         group = self._group(channel)
-        size = torch.tensor([len(message)])
+        size = torch.tensor([len(message)], device="cpu")
         self._wait(channel, group.broadcast([size]))
         data = _padded(message if self.rank == 0 else b"", int(size))
         self._wait(channel, group.broadcast([data]))

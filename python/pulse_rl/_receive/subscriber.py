@@ -2,15 +2,17 @@
 
 import os
 from functools import partial
-from typing import get_args
+from typing import Literal, TypeAlias, get_args
 
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, TimedOutError
 from pulse_rl._options import Trust, check_counts, key_files, selector, wanted_id
+from pulse_rl._receive.target import Target
 from pulse_rl._receive.update import Update
-from pulse_rl._receive.writing import Base, Writer
 from pulse_rl._records import PathLike, Weights
 from pulse_rl._session import Session
+
+Base: TypeAlias = Literal["mirror", "target", "none"]
 
 
 class Subscriber:
@@ -23,15 +25,15 @@ class Subscriber:
         trust: Files of public keys. If given, only what one of them signed is accepted.
         stream_id: If given, only this stream is accepted.
         base: "mirror", or "target" if there is one. With "none" the stream must use a `values`
-            codec, and digests go unchecked.
+            codec, and only `apply_to` checks digests.
         target: A module or state dict to use as the base, so that no mirror is kept.
         mirror: A folder that keeps the mirror across restarts, in place of memory.
         seed: A local checkpoint of some version, to start from in place of an anchor.
         accept_new_stream: Start again from a stream that was recreated or rolled back.
         poll: Seconds between looks at the store.
         spool: A folder for downloads.
-        stage_bytes: The most memory for decoded changes, past which tensors come whole. 0 is 5% of
-            the model, and at least 128 MiB.
+        stage_bytes: The most memory for decoded changes, past which tensors come whole. With 0, a
+            tensor comes whole only if its changes would be larger than it is.
         threads: 0 is one for each core, up to 16.
         transfers: Objects that move at once.
     """
@@ -55,7 +57,7 @@ class Subscriber:
     ) -> None:
         check_counts(poll=poll, stage_bytes=stage_bytes, threads=threads, transfers=transfers)
         base = _choose_base(base, target, mirror)
-        self._writer = Writer(base, target)
+        self._target = Target(target)
         native = _core.Subscriber(
             _core.Stream(os.fspath(stream), transfers),
             _core.ReaderOptions(
@@ -67,6 +69,7 @@ class Subscriber:
             poll=poll,
             stage_bytes=stage_bytes,
         )
+        self._engine = native.engine()
         self._session = Session("subscriber", native)
         self._update: Update | None = None
 
@@ -79,7 +82,8 @@ class Subscriber:
         timeout: float | None = None,
     ) -> Update:
         """Waits for the chosen version, or for any newer than the last committed, then downloads
-        and proves it. It writes to no model, and ends the previous update.
+        and verifies it. It writes to no model, and ends the previous update. It reads the target, or
+        else a model in host memory that the last update was applied to.
 
         Raises TimedOutError if none appears within `timeout` seconds; 0 looks once.
         """
@@ -87,12 +91,12 @@ class Subscriber:
         choice = selector(version, step, pin)
         with self._session.use() as (native, cancel):
             self._end_update()
-            staged = self._writer.stage(
-                native, partial(native.stage, choice, timeout, cancel=cancel)
+            staged = self._target.stage(
+                partial(native.stage, choice, timeout, cancel=cancel), cancel
             )
             if staged is None:
                 raise TimedOutError(f"the version to stage did not appear within {timeout} s")
-            self._update = Update(staged, self._session, self._writer)
+            self._update = Update(staged, self._session, self._target)
             return self._update
 
     @property
@@ -100,7 +104,7 @@ class Subscriber:
         """The version that the engine holds. While it is None the engine must not serve: before
         the first commit, after a failed write, and after `invalidate`. It never blocks.
         """
-        return self._writer.version
+        return self._engine.version()
 
     def invalidate(self) -> None:
         """Says that the engine lost or reloaded its weights. The next `stage` does not wait for a
@@ -108,12 +112,14 @@ class Subscriber:
         """
         with self._session.use() as (native, _):
             self._end_update()
-            self._writer.invalidate(native)
+            self._target.forget()
+            native.invalidate()
 
     def close(self) -> None:
         """Frees the mirror. Stops a `stage` that another thread is in, with CancelledError."""
         self._session.close()
         self._end_update()
+        self._target.close()
 
     def __enter__(self) -> "Subscriber":
         return self

@@ -11,7 +11,7 @@ from pulse_rl import _core
 from pulse_rl._arrays import choose_framework, from_bytes, library_shape
 from pulse_rl._arrays.dtypes import byte_size
 from pulse_rl._errors import InvalidArgumentError, NotFoundError
-from pulse_rl._receive.writing import Writer, sparse_windows
+from pulse_rl._receive.target import Target
 from pulse_rl._records import (
     Arrival,
     Framework,
@@ -24,6 +24,8 @@ from pulse_rl._records import (
 from pulse_rl._session import Session
 
 _Item = TypeVar("_Item")
+
+_BYTES_A_CHANGE = 64 << 20  # Of a tensor, that one SparseChange covers.
 
 
 class Update:
@@ -40,7 +42,7 @@ class Update:
     """
 
     def __init__(
-        self, native: _core.Update, session: Session[_core.Subscriber], writer: Writer
+        self, native: _core.Update, session: Session[_core.Subscriber], target: Target
     ) -> None:
         self.info = Arrival(**native.arrival())
         self.version = self.info.version
@@ -53,7 +55,7 @@ class Update:
         self.aliases = native.aliases()
         self._native: _core.Update | None = native
         self._session = session
-        self._writer = writer
+        self._target = target
         self._committed = False
         self._iterations_begun = 0
         self._iterations_ended = 0
@@ -62,12 +64,13 @@ class Update:
         """Writes the version into a module or a state dict in place, and commits.
 
         Nobody may use the target meanwhile. One whose names, shapes or dtypes differ is refused
-        before any write. One that is not as the last update left it is written in full, or, by a
-        subscriber with no mirror, refused with WrongBaseError: then stage again.
+        before any write. Every byte is checked against the version. A tensor that something else
+        changed is written in full, or, by a subscriber with no mirror, refused with WrongBaseError:
+        then stage again.
         """
-        with self._use() as (subscriber, native):
-            self._writer.apply(subscriber, native, self.layout, self.aliases, target)
-            self._note_commit()
+        with self._use() as (_, native):
+            self._target.write(native, self.layout, self.aliases, target)
+            self._committed = True
 
     def tensors(
         self, *, changed_only: bool = True, framework: Framework | None = None
@@ -120,16 +123,18 @@ class Update:
         """Says that the engine now holds this version."""
         if not self._committed:
             with self._use() as (_, native):
-                self._writer.commit_elsewhere(native)
-                self._note_commit()
+                native.commit()
+                self._target.forget()
+                self._committed = True
 
     def discard(self) -> None:
         """Ends the update. If the engine may hold a part of it, the subscriber is invalidated."""
         if (native := self._native) is not None and self._session.usable:
             with self._session.use() as (subscriber, _):
                 if self._iterations_begun and not self._committed:
-                    self._writer.invalidate(subscriber)
+                    subscriber.invalidate()
                 native.discard()
+                self._target.end_update()
         self._native = None
 
     def __iter__(self) -> Iterator[WholeTensor]:
@@ -156,10 +161,6 @@ class Update:
                 raise InvalidArgumentError(f"the update to version {self.version} has ended")
             yield subscriber, self._native
 
-    def _note_commit(self) -> None:
-        self._committed = True
-        self._writer.version = self.version
-
     def _iterate(
         self, indices: list[int], items_of: Callable[[int], Iterable[_Item]]
     ) -> Iterator[_Item]:
@@ -183,9 +184,10 @@ class Update:
             yield self._whole(index, framework)
             return
         info = self.layout[index]
-        for begin, end in sparse_windows(byte_size(info)):
+        size = byte_size(info)
+        for begin in range(0, size, _BYTES_A_CHANGE):
             with self._use() as (_, native):
-                indices, values = native.changes(index, begin, end)
+                indices, values = native.changes(index, begin, min(size, begin + _BYTES_A_CHANGE))
             if len(indices):
                 yield SparseChange(
                     name=info.name,

@@ -1,4 +1,4 @@
-#include "patch/memory_weights.h"
+#include "patch/live_model.h"
 #include "patch/patch_checksum.h"
 #include "patch/patch_file.h"
 #include "patch/staged_changes.h"
@@ -43,7 +43,7 @@ TEST(Patch, OnlyATensorWithManyDenseChunksIsStagedWhole) {
   }
   const Bytes patch = diff(views(before), views(after));
 
-  const MemoryWeights base(views(before));
+  const MemoryWeights base{LiveModel(views(before))};
   const OpenPatch open = OpenPatch::of_bytes(patch);
   Chain chain(base.layout());
   chain.append(open.index, open.read_part, Chain::Files::kIgnore);

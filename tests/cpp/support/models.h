@@ -4,7 +4,8 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/writer.h"
-#include "patch/memory_weights.h"
+#include "patch/live_model.h"
+#include "patch/windows.h"
 #include "support/testing.h"
 
 namespace pulse {

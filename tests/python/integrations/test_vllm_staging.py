@@ -2,10 +2,8 @@
 
 from contextlib import closing
 
-import pytest
 import torch
 
-from pulse_rl.integrations.vllm._checksum import checksum
 from pulse_rl.integrations.vllm._staging import Stager
 
 from .policy import same_bits
@@ -31,20 +29,3 @@ def test_only_what_vllms_patches_can_hold_is_staged_as_sparse(policy):
     patched.view(-1)[large.indices] = large.values
     assert len(large.indices) == 2
     assert same_bits({"large": patched}, {"large": weights["large"]})
-
-
-@pytest.mark.parametrize("size", [1, 3, 2036, 2037, 100_001])
-def test_the_checksum_sees_one_bit_anywhere(size):
-    unaligned = torch.randn(size + 1).bfloat16()[1:]
-    before = checksum([unaligned])
-    assert before == checksum([unaligned.clone()])
-    for position in {0, size // 2, size - 1}:
-        changed = unaligned.clone()
-        changed.view(torch.int16)[position] ^= 1
-        assert checksum([changed]) != before
-
-
-def test_the_checksum_sees_weights_that_changed_places():
-    matrix, scalar, empty = torch.randn(256, 128).bfloat16(), torch.tensor(2.0), torch.empty(0, 3)
-    arrangements = [matrix, matrix.flip(0), matrix.t(), matrix.roll(128, 0)]
-    assert len({checksum([each, scalar, empty]) for each in arrangements}) == len(arrangements)

@@ -8,8 +8,7 @@ import torch
 
 import pulse_rl
 from pulse_rl._errors import CorruptError, NotFoundError
-from pulse_rl._model.source import target_layouts
-from pulse_rl._receive.target import lacking
+from pulse_rl._receive.target import weights_for
 from pulse_rl._rl.nodes.config import Config
 from pulse_rl._rl.nodes.windows import Window
 from pulse_rl._rl.policy import Policy
@@ -133,8 +132,7 @@ class Replica:
         self._versions, self._undos, self._position = [*versions, window.version], undos, len(undos)
 
     def _old_values(self, update: pulse_rl.Update) -> Iterator[_Undo]:
-        layouts = (make() for make in target_layouts(self.policy.stored))
-        weights = next(one for one in layouts if not lacking(one, update.layout, update.aliases))
+        weights = weights_for(self.policy.stored, update.layout, update.aliases)
         stored = {update.aliases.get(name, name): weight for name, weight in weights.items()}
         for change in update.changes(framework="torch"):
             indices = change.indices if isinstance(change, pulse_rl.SparseChange) else None

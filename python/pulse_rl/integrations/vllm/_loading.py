@@ -22,11 +22,13 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, reloads_directly
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
+from pulse_rl._arrays import wrap
+from pulse_rl._arrays.bound import checksums
+from pulse_rl._arrays.devices import Gpus
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._receive.update import Update
 from pulse_rl._records import SparseChange, TensorInfo
 from pulse_rl.integrations._servers import EngineError
-from pulse_rl.integrations.vllm._checksum import checksum
 from pulse_rl.integrations.vllm._staging import Changes, Staged
 
 # Under vLLM's logger, whose handler is the only one in a worker.
@@ -56,7 +58,8 @@ class ModelLoader:
         self._device = device
         self._layout: list[TensorInfo] | None = None  # That the trial was run for.
         self._routes: dict[str, Route] = {}  # Of the tensors that may be written in place.
-        self._checksum: bytes | None = None  # As the last load left the model.
+        self._checksum: list[int] | None = None  # As the last load left the model.
+        self._gpus = Gpus()
         self._reload_unfinished = False
         self._ties = _first_names(model)  # Now, because a layerwise reload unties the parameters.
 
@@ -82,10 +85,11 @@ class ModelLoader:
             self._checksum = self._measure()
         return done or Load(reloaded=True)
 
-    def _measure(self) -> bytes:
-        return checksum(tensor for _, tensor in loadable_tensors(self._model))
+    def _measure(self) -> list[int]:
+        tensors = [tensor.data for _, tensor in loadable_tensors(self._model)]
+        return checksums([wrap("a weight", tensor) for tensor in tensors], self._gpus)
 
-    def _try_in_place(self, staged: Staged, expected: bytes | None) -> Load | None:
+    def _try_in_place(self, staged: Staged, expected: list[int] | None) -> Load | None:
         if expected is None or not staged.changes.keys() <= self._routes.keys():
             return None
         if self._measure() != expected:
@@ -215,7 +219,7 @@ def _spoil(name: str, tensor: torch.Tensor) -> SparseChange:
     flat = tensor.view(-1)
     count = _TRIAL_POSITIONS if len(flat) else 0
     generator = torch.Generator().manual_seed(len(flat))
-    indices = torch.randint(max(len(flat), 1), (count,), generator=generator).unique()
+    indices = torch.randint(max(len(flat), 1), (count,), generator=generator, device="cpu").unique()
     indices = indices[~flat[indices].isnan()]
     values = flat[indices]
     flat[indices] = torch.where(values == 0.5, 0.25, 0.5).to(flat.dtype)

@@ -1,0 +1,11 @@
+# Puts the text of the CUDA kernels into the library, for NVRTC. So no build needs nvcc.
+file(GLOB kernel_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/kernels/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_files})
+set(kernel_sources "")
+foreach(file IN LISTS kernel_files)
+  cmake_path(GET file FILENAME name)
+  file(READ ${file} text)
+  string(APPEND kernel_sources "{\"${name}\", R\"source(${text})source\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_sources.inc CONTENT "@kernel_sources@" @ONLY)
+target_include_directories(pulse PRIVATE ${PROJECT_BINARY_DIR}/generated)

@@ -1,0 +1,49 @@
+#include "codec/host_comparison.h"
+
+#include "codec/kernels.h"
+
+namespace pulse::codec {
+namespace {
+
+// Puts the top class where an eighth of the sampled weights are as large or larger. Those seldom
+// change, so little is lost by merging them, and the window reaches further down. The GPU's scan
+// makes the same choice.
+template <typename Lane>
+uint32_t choose_window(LaneFormat format, ByteView before) {
+  constexpr size_t kRuns = 8;
+  constexpr size_t kRunLanes = 16;
+  if (exponent_count(format) <= kClasses) return 0;
+  const size_t lanes = before.size() / sizeof(Lane);
+  for (size_t run = 0; run < kRuns; ++run) {
+    __builtin_prefetch(&before[lanes * run / kRuns * sizeof(Lane)]);
+  }
+  std::array<uint8_t, 256> counts{};
+  uint32_t top = kClasses - 1;
+  size_t nonzero = 0;
+  for (size_t run = 0; run < kRuns; ++run) {
+    const size_t first = lanes * run / kRuns;
+    for (size_t i = first; i < std::min(lanes, first + kRunLanes); ++i) {
+      const uint32_t exponent = exponent_of(format, load_lane<Lane>(before.data(), i));
+      ++counts[exponent];
+      top = std::max(top, exponent);
+      nonzero += exponent != 0 ? 1 : 0;
+    }
+  }
+  for (size_t above = counts[top]; top >= kClasses && above <= nonzero / 8; above += counts[top])
+    --top;
+  return top - (kClasses - 1);
+}
+
+}  // namespace
+
+uint64_t HostComparison::list_ascending(ChangeList& out) {
+  return kernels().scan(format_, before_, after_, out);
+}
+
+Comparison::ByClass HostComparison::list_by_class(ClassLists& out) {
+  const uint32_t window = with_lane_type(
+      format_.bytes, [&](auto zero) { return choose_window<decltype(zero)>(format_, before_); });
+  return {kernels().scan_by_class(format_, window, before_, after_, out), window};
+}
+
+}  // namespace pulse::codec

@@ -1,0 +1,6 @@
+// The program that runs on a GPU. The library holds this folder as text, and NVRTC compiles it for
+// each device at its first use.
+#include "crc.cuh"
+#include "scan.cuh"
+#include "steps.cuh"
+#include "write.cuh"

@@ -1,0 +1,116 @@
+#include "holder/folder_holder.h"
+
+#include "checkpoint/writer.h"
+#include "patch/checkpoint_notes.h"
+#include "tensor/file_names.h"
+
+namespace pulse {
+namespace {
+
+std::unique_ptr<Checkpoint> try_open(const fs::path& folder,
+                                     std::optional<std::vector<std::string>> files) {
+  try {
+    return Checkpoint::open(folder, {"", std::move(files)});
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+class StagedInFolder final : public Staged {
+ public:
+  explicit StagedInFolder(TargetFolder& folder) : folder_(folder) {}
+
+  void keep(const Checkpoint& present, const RunOptions& run) {
+    decoded = {&present, nullptr, read_crcs(present, run)};
+    present.check_unchanged();
+    keeps_files_ = true;
+  }
+
+  void write(const Replay& replay, bool will_be_read, const RunOptions& run) {
+    const fs::path beside = folder_.stage(*replay.layout(), TargetFolder::Unrecorded::kRefuse);
+    const auto writer = CheckpointWriter::to_folder(replay.layout(), beside);
+    const auto write_window = [&](const Range& window, ByteView bytes) {
+      writer->write(window.tensor, window.begin, bytes);
+    };
+    decoded = {&replay, &replay, replay_all(replay, run, write_window).crcs};
+    writer->finish();
+    if (!will_be_read) return;
+    // The files give the weights without a second decoding.
+    written_ = Checkpoint::open(beside, {"", describe_checkpoint(*replay.layout(), {}).files});
+    decoded.weights = written_.get();
+  }
+
+  void commit(const Manifest& version) override {
+    Metadata notes = Position::of(version).to_notes();
+    notes["signer"] = version.info().signer;
+    notes["time_ms"] = std::to_string(version.time_ms);
+    if (keeps_files_) {
+      folder_.adopt(decoded.layout(), notes);
+    } else {
+      folder_.commit(notes);
+    }
+  }
+
+ private:
+  TargetFolder& folder_;
+  std::unique_ptr<Checkpoint> written_;
+  bool keeps_files_ = false;
+};
+
+}  // namespace
+
+FolderHolder::FolderHolder(TargetFolder& folder, std::optional<Position> held)
+    : folder_(folder), held_(std::move(held)) {
+  std::error_code absent;
+  pulled_ = fs::exists(folder.path() / kRecordName, absent);
+  std::optional<TargetFolder::Record> record = folder.record();
+  recorded_ = record.has_value();
+  if (!record) {
+    present_ = try_open(folder.path(), std::nullopt);
+    return;
+  }
+  present_ = try_open(folder.path(), record->files);
+  as_held_ = held_ && present_ && present_->layout()->files_digest() == held_->state.files;
+  if (!present_) {
+    // With only a side file lost, the weights still save a download.
+    std::erase_if(record->files, [](const std::string& file) { return !is_safetensors(file); });
+    present_ = try_open(folder.path(), record->files);
+  }
+}
+
+std::optional<Holding> FolderHolder::holding(const std::function<LayoutPtr()>& /*wanted_layout*/) {
+  if (!present_) return std::nullopt;
+  return Holding{as_held_ ? held_ : std::nullopt, present_->layout(), present_};
+}
+
+// What the folder has besides that version's files is the user's.
+void FolderHolder::recognised(const Layout& layout) {
+  if (recorded_) return;
+  const Layout& found = *present_->layout();
+  std::vector<FileEntry> files = found.files();
+  std::erase_if(files, [&](const FileEntry& file) {
+    return !file.holds_tensors && !is_shard_index(file.path) && !layout.find_file(file.path);
+  });
+  folder_.claim(*Layout::from_files(std::move(files), &found));
+}
+
+bool FolderHolder::already_holds(const Replay& replay, const Manifest& version) const {
+  if (!present_ || replay.base() != present_.get()) return false;
+  const std::vector<Link>& links = replay.chain().links();
+  return present_->layout()->files_digest() == version.target.files &&
+         (links.empty() ||
+          (links[0].index->base && links[0].index->base->weights == version.target.weights));
+}
+
+std::unique_ptr<Staged> FolderHolder::stage(Download& download, const Manifest& version,
+                                            const RunOptions& run) {
+  auto staged = std::make_unique<StagedInFolder>(folder_);
+  if (already_holds(download.replay(), version)) {
+    staged->keep(*present_, run);
+  } else {
+    staged->write(download.replay(), version.sha256.has_value(), run);
+  }
+  return staged;
+}
+
+}  // namespace pulse

@@ -1,0 +1,105 @@
+#include "holder/mirror_holder.h"
+
+#include "patch/model_writer.h"
+
+namespace pulse {
+namespace {
+
+// Gives the mirror a slot on the host for each tensor, and no others.
+std::shared_ptr<const MemoryWeights> make_room(Mirror& mirror, const LayoutPtr& layout) {
+  mirror.unsettle();
+  std::vector<Shard> whole;
+  for (const TensorInfo& info : layout->tensors())
+    whole.push_back({info, 0, layout->bytes(whole.size())});
+  mirror.fit(whole);
+  for (const Shard& shard : whole) mirror.place(shard.info, 0, shard.end);
+  return mirror.weights(layout);
+}
+
+class StagedInMirror final : public Staged {
+ public:
+  StagedInMirror(Mirror& mirror, RunOptions run) : mirror_(mirror), run_(std::move(run)) {}
+
+  void overwrite(const Replay& replay) {
+    weights_ = make_room(mirror_, replay.layout());
+    const auto place = [&](const Range& window) {
+      return weights_->memory(window.tensor)->host + window.begin;
+    };
+    decoded = {weights_.get(), nullptr, replay_all(replay, run_, nullptr, place).crcs};
+  }
+
+  void commit(const Manifest& version) override {
+    const LayoutPtr layout = decoded.weights->layout();
+    if (!weights_) write_changes(layout, version.target.weights);
+    for (const Range& range : whole_tensors(*layout)) {
+      mirror_.place(layout->tensors()[range.tensor], 0, range.end).crc =
+          (*decoded.crcs)[range.tensor];
+    }
+    mirror_.settle({version.target, layout, Position::of(version).to_notes()});
+  }
+
+ private:
+  void write_changes(const LayoutPtr& layout, const Hash& digest) {
+    weights_ = make_room(mirror_, layout);
+    try {
+      ModelWriter(decoded, digest, weights_->as_model(), {run_.threads}).write(false);
+    } catch (const Error& error) {
+      if (error.code() != Code::kWrongBase) throw;
+      fail(Code::kCorrupt, "the mirror changed while it was in use");
+    }
+    decoded.weights = weights_.get();
+    decoded.replay = nullptr;
+  }
+
+  Mirror& mirror_;
+  RunOptions run_;
+  std::shared_ptr<const MemoryWeights> weights_;  // Once they are the new ones.
+};
+
+}  // namespace
+
+MirrorHolder::MirrorHolder(Mirror& mirror, Options options)
+    : mirror_(mirror), options_(std::move(options)) {
+  const std::optional<Mirror::Label>& label = mirror.label();
+  if (label && label->layout) own_ = mirror.weights(label->layout);
+  if (!own_ || (options_.position && options_.position->state != label->state)) {
+    options_.position.reset();
+  }
+}
+
+std::optional<Holding> MirrorHolder::holding(const std::function<LayoutPtr()>& /*wanted_layout*/) {
+  if (!own_ || (!options_.position && !options_.recognise)) return std::nullopt;
+  return Holding{options_.position, own_->layout(), own_};
+}
+
+std::unique_ptr<Staged> MirrorHolder::stage(Download& download, const Manifest& /*version*/,
+                                            const RunOptions& run) {
+  const Replay& replay = download.replay();
+  const bool from_own = own_ && replay.base() == own_.get();
+  if (from_own && !options_.disposable &&
+      !StagedChanges::would_overflow(replay.chain(), options_.budget)) {
+    auto staged = std::make_unique<StagedInMirror>(mirror_, run);
+    staged->decoded = Decoded::of(replay, options_.budget, run);
+    return staged;
+  }
+  if (own_ && !options_.disposable && !used_up()) {
+    // The mirror is still a way to the version, until the download is known to be whole.
+    download.wait();
+    run.cancel.check();
+  }
+  // To stop between two versions would lose both, and cost the next start an anchor.
+  const bool must_finish = from_own && !options_.disposable;
+  auto staged = std::make_unique<StagedInMirror>(
+      mirror_, RunOptions{run.threads, must_finish ? Cancel() : run.cancel, run.observer});
+  staged->overwrote_base = must_finish;
+  try {
+    staged->overwrite(replay);
+  } catch (const LinkError& error) {
+    // The old weights may be the cause, and are gone, so no link can be blamed.
+    if (from_own) throw Error(error.code(), error.what());
+    throw;
+  }
+  return staged;
+}
+
+}  // namespace pulse

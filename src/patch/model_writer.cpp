@@ -1,0 +1,219 @@
+#include "patch/model_writer.h"
+
+#include "base/fail.h"
+#include "base/parallel.h"
+#include "codec/crc64.h"
+#include "patch/copy_tensors.h"
+
+namespace pulse {
+namespace {
+
+using Kind = StagedChanges::Kind;
+
+[[noreturn]] void refuse(std::string_view what) {
+  fail(Code::kWrongBase,
+       "{} is not as this update expects, and there is no mirror to rewrite it from; stage again, "
+       "which loads it in full",
+       what);
+}
+
+}  // namespace
+
+ModelWriter::ModelWriter(const Decoded& decoded, const Hash& digest, LiveModelPtr model,
+                         const RunOptions& run, const ModelWriter* earlier)
+    : decoded_(decoded),
+      digest_(digest),
+      model_(std::move(model)),
+      run_{run.threads, {}, {run.observer.on_note, run.observer.on_warning}},
+      destinations_(match_for_writing(decoded.layout(), *model_, [&](size_t one, size_t other) {
+        return decoded.same_bytes(one, other);
+      })) {
+  std::vector<size_t> unknown;
+  for (size_t i = 0; i < destinations_.all.size(); ++i) {
+    whole_.push_back(decoded.kind(destinations_.all[i].tensor) == Kind::kWhole);
+    const bool ahead = !whole_[i] && memory_of(i).host != nullptr;
+    foreseen_.push_back(ahead ? known_ahead(i, earlier) : std::nullopt);
+    if (ahead && !foreseen_[i]) unknown.push_back(i);
+  }
+  foresee(unknown, run);
+  judge_ahead();
+
+  std::vector<ScatterPlan::Target> sparse;
+  for (size_t i = 0; i < whole_.size(); ++i) {
+    const size_t tensor = destinations_.all[i].tensor;
+    if (!whole_[i] && decoded.kind(tensor) == Kind::kSparse)
+      sparse.push_back({tensor, &memory_of(i)});
+  }
+  if (sparse.empty()) return;
+  scatter_.emplace(*decoded.changes, decoded.layout(), sparse, run.threads,
+                   earlier != nullptr && earlier->scatter_ ? &*earlier->scatter_ : nullptr);
+}
+
+const TensorMemory& ModelWriter::memory_of(size_t destination) const {
+  return model_->tensors()[destinations_.all[destination].live].memory;
+}
+
+uint64_t ModelWriter::bytes_of(size_t destination) const {
+  return decoded_.layout().bytes(destinations_.all[destination].tensor);
+}
+
+bool ModelWriter::can_rewrite(size_t destination) const {
+  const Destination& found = destinations_.all[destination];
+  return found.original || !decoded_.needs_old_bytes(found.tensor);
+}
+
+std::optional<uint64_t> ModelWriter::known_ahead(size_t destination,
+                                                 const ModelWriter* earlier) const {
+  const size_t tensor = destinations_.all[destination].tensor;
+  const uint8_t* const host = memory_of(destination).host;
+  // Decoding has read every byte of the base.
+  if (decoded_.crcs && decoded_.needs_old_bytes(tensor)) {
+    const Replay& replay = *decoded_.replay;
+    const TensorMemory* base = replay.base()->memory(*replay.chain().ancestor(tensor));
+    if (base != nullptr && base->host == host) return (*decoded_.crcs)[tensor];
+  }
+  if (earlier == nullptr) return std::nullopt;
+  const size_t same = *earlier->destinations_.of_tensors[tensor];
+  return earlier->memory_of(same).host == host ? earlier->foreseen_[same] : std::nullopt;
+}
+
+void ModelWriter::foresee(const std::vector<size_t>& unknown, const RunOptions& run) {
+  if (unknown.empty()) return;
+  const StagedChanges& staged = *decoded_.changes;
+  std::vector<Range> ranges;
+  for (const size_t destination : unknown)
+    ranges.push_back({destination, 0, bytes_of(destination)});
+  std::vector<Extents> found(thread_count(run.threads));
+  for_each_batch(ranges, kCellBytes, kBatchBytes, run, "verify",
+                 [&](unsigned worker, std::span<const Range> cells) {
+                   StagedChanges::Reader reader(staged);
+                   for (const Range& range : cells) {
+                     const Destination& destination = destinations_.all[range.tensor];
+                     const ByteView bytes(memory_of(range.tensor).host + range.begin, range.size());
+                     uint64_t crc = codec::crc64_from_memory(bytes);
+                     for (const StagedChanges::Cell& cell :
+                          staged.cells({destination.tensor, range.begin, range.end})) {
+                       const ChangeArray list = reader.list(cell);
+                       crc ^= list.crc_change(bytes);
+                       if (!staged.has_base() && !destination.original)
+                         list.take_old_values(bytes.data());
+                     }
+                     add_extent(found[worker], {range, crc});
+                   }
+                 });
+  Extents all = joined(found);
+  sort_extents(all);
+  const std::vector<uint64_t> crcs = range_crcs(all, whole_.size());
+  for (const size_t destination : unknown) foreseen_[destination] = crcs[destination];
+}
+
+// Without CRCs of their own, tensors are judged all together, by the digest.
+bool ModelWriter::has_digest(const Crcs& crcs) const {
+  std::vector<uint64_t> of_tensors;
+  for (const std::optional<size_t> own : destinations_.of_tensors) {
+    of_tensors.push_back(own ? crcs[*own].value_or(0) : 0);
+  }
+  return weights_digest(decoded_.layout(), of_tensors) == digest_;
+}
+
+bool ModelWriter::differs(size_t destination, const Crcs& crcs) const {
+  const Destination& found = destinations_.all[destination];
+  if (!crcs[destination]) return false;
+  if (decoded_.crcs) return crcs[destination] != (*decoded_.crcs)[found.tensor];
+  return found.original && crcs[destination] != crcs[*found.original];
+}
+
+void ModelWriter::judge_ahead() {
+  std::vector<size_t> wrong;
+  bool all_known = true;
+  for (size_t i = 0; i < whole_.size(); ++i) {
+    all_known = all_known && (foreseen_[i] || destinations_.all[i].original);
+    if (!differs(i, foreseen_)) continue;
+    if (!can_rewrite(i)) {
+      refusal_ = "tensor " + quote(model_->tensors()[destinations_.all[i].live].info.name);
+      return;
+    }
+    whole_[i] = true;
+    wrong.push_back(i);
+  }
+  if (!decoded_.crcs && all_known && !has_digest(foreseen_)) refusal_ = "the target";
+  if (!refusal_) warn_of(wrong);
+}
+
+void ModelWriter::warn_of(const std::vector<size_t>& wrong) const {
+  if (wrong.empty()) return;
+  run_.observer.warn(fmt::format(
+      "the target is not as the last update left it, in {} of its tensors, such as {}; writing "
+      "those in full",
+      wrong.size(), quote(model_->tensors()[destinations_.all[wrong[0]].live].info.name)));
+}
+
+void ModelWriter::write(bool check_again) const {
+  if (refusal_) refuse(*refusal_);
+  const bool surprised = scatter_ && !scatter_->write();
+  Crcs crcs = foreseen_;
+  write_and_check(false, check_again || surprised, crcs);
+  if (!decoded_.crcs && crcs != foreseen_ && !has_digest(crcs)) refuse("the target");
+  // Aliases are copied from tensors that are known to be right by now.
+  write_and_check(true, check_again || surprised, crcs);
+}
+
+void ModelWriter::write_and_check(bool copies, bool check_all, Crcs& crcs) const {
+  std::vector<size_t> whole;
+  std::vector<size_t> unchecked;
+  for (size_t i = 0; i < whole_.size(); ++i) {
+    if (destinations_.all[i].original.has_value() != copies) continue;
+    if (whole_[i]) whole.push_back(i);
+    if (whole_[i] || !foreseen_[i] || check_all) unchecked.push_back(i);
+  }
+  write_whole(whole, copies);
+  measure(unchecked, crcs);
+
+  std::vector<size_t> wrong;
+  std::ranges::copy_if(unchecked, std::back_inserter(wrong),
+                       [&](size_t i) { return differs(i, crcs); });
+  const auto name_of = [&](size_t i) {
+    return quote(model_->tensors()[destinations_.all[i].live].info.name);
+  };
+  for (const size_t i : wrong) {
+    if (!can_rewrite(i)) refuse("tensor " + name_of(i));
+  }
+  warn_of(wrong);
+  write_whole(wrong, copies);
+  measure(wrong, crcs);
+  for (const size_t i : wrong) {
+    if (!differs(i, crcs)) continue;
+    fail(Code::kCorrupt,
+         "tensor {} is wrong even after it was written in full: something else writes to it, or "
+         "memory is faulty",
+         name_of(i));
+  }
+}
+
+void ModelWriter::write_whole(const std::vector<size_t>& destinations, bool copies) const {
+  std::vector<TensorCopy> list;
+  for (const size_t i : destinations) {
+    const Destination& destination = destinations_.all[i];
+    list.push_back({copies ? destinations_.all[*destination.original].live : destination.tensor,
+                    bytes_of(i), memory_of(i)});
+  }
+  try {
+    copy_tensors(copies ? static_cast<const Tensors&>(*model_) : *decoded_.weights, list,
+                 run_.threads);
+  } catch (const LinkError& error) {
+    // The patch decoded when it was staged, so it is the old weights that have changed.
+    if (error.code() == Code::kCorrupt) refuse("the target");
+    throw;
+  }
+}
+
+void ModelWriter::measure(const std::vector<size_t>& destinations, Crcs& crcs) const {
+  if (destinations.empty()) return;
+  std::vector<Range> ranges;
+  for (const size_t i : destinations) ranges.push_back({destinations_.all[i].live, 0, bytes_of(i)});
+  const std::vector<uint64_t> found =
+      read_range_crcs(*model_, ranges, model_->tensors().size(), run_);
+  for (const size_t i : destinations) crcs[i] = found[destinations_.all[i].live];
+}
+
+}  // namespace pulse

@@ -1,0 +1,231 @@
+#include "receive/catch_up.h"
+
+#include "checkpoint/checkpoint.h"
+#include "stream/router.h"
+
+namespace pulse {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Each costs a whole download, so a stream of wrong digests is not tried to its beginning.
+constexpr unsigned kMostWrongResults = 3;
+
+// One holder's way to one version.
+class CatchUp {
+ public:
+  CatchUp(Holder& holder, History& history, ManifestPtr target, const CatchUpOptions& options)
+      : holder_(holder),
+        history_(history),
+        target_(std::move(target)),
+        options_(options),
+        run_(options.run),
+        router_(history) {
+    result_.arrival.info = target_->info();
+  }
+
+  CaughtUp run();
+
+ private:
+  enum class Origin : uint8_t { kKnown, kRecognised, kNamedSeed };
+
+  void find_start();
+  bool recognise(const std::shared_ptr<const Weights>& weights);
+  ManifestPtr find_version_with(const Hash& digest);
+  LayoutPtr layout_of(const Manifest& manifest);
+  void take(const Route& route, const std::vector<Leg>& legs);
+  bool start_is_damaged();
+  void recover(const Route& route, std::span<const Leg> legs, const Error& error);
+
+  Holder& holder_;
+  History& history_;
+  ManifestPtr target_;
+  const CatchUpOptions& options_;
+  const RunOptions& run_;
+  Router router_;
+  Holding start_;  // It has no position if there is none.
+  Origin origin_ = Origin::kKnown;
+  unsigned wrong_results_ = 0;
+  Clock::time_point began_ = Clock::now();
+  CaughtUp result_;
+};
+
+void CatchUp::find_start() {
+  if (std::optional<Holding> own = holder_.holding([&] { return layout_of(*target_); })) {
+    if (own->position) {
+      start_ = *std::move(own);
+      return;
+    }
+    if (recognise(own->weights)) {
+      origin_ = Origin::kRecognised;
+      return holder_.recognised(*start_.layout);
+    }
+  }
+  if (options_.seed.empty()) return;
+  origin_ = Origin::kNamedSeed;
+  if (recognise(Checkpoint::open(options_.seed, {}))) return;
+  run_.observer.warn(fmt::format(
+      "the seed {} is not used: it does not have the weights of version {}, or of one that leads "
+      "there more cheaply than an anchor",
+      quote(options_.seed.string()), target_->version));
+}
+
+ManifestPtr CatchUp::find_version_with(const Hash& digest) {
+  const uint64_t oldest = target_->last_full;
+  try {
+    ManifestPtr manifest = target_;
+    while (manifest->target.weights != digest && manifest->version > oldest) {
+      uint64_t next = manifest->version - 1;
+      const uint64_t cost = target_->patch_bytes - manifest->patch_bytes +
+                            kStepCost * (target_->version - manifest->version);
+      const uint64_t anchor_cost =
+          target_->anchor.bytes + target_->patch_bytes - target_->anchor.patch_bytes;
+      if (cost > anchor_cost) {
+        next = oldest;  // The base model is worth a look, in case no anchor works.
+      } else {
+        history_.read_ahead_down(next, target_->version, /*singles=*/2, [&] { return oldest; });
+      }
+      manifest = history_.manifest(next);
+    }
+    return manifest->target.weights == digest ? manifest : nullptr;
+  } catch (const Error& error) {
+    if (!is_unusable(error)) throw;
+    return nullptr;
+  }
+}
+
+// Starts from the weights if they are the target's, or those of a version that leads to it more
+// cheaply than an anchor does.
+bool CatchUp::recognise(const std::shared_ptr<const Weights>& weights) {
+  const Weights& seed = *weights;
+  const ManifestPtr match = find_version_with(read_digest(seed, run_));
+  if (!match) return false;
+  try {
+    const bool same_files = seed.layout()->files_digest() == match->target.files;
+    LayoutPtr layout = same_files ? seed.layout() : layout_of(*match);
+    if (layout->tensors() != seed.layout()->tensors()) return false;
+    start_ = {Position::of(*match), std::move(layout), weights};
+    return true;
+  } catch (const Error& error) {
+    if (!is_unusable(error)) throw;
+    run_.observer.warn(fmt::format("cannot start from the local copy of version {}: {}",
+                                   match->version, error.what()));
+    return false;
+  }
+}
+
+// The headers and side files of a version, from indexes alone.
+LayoutPtr CatchUp::layout_of(const Manifest& manifest) {
+  while (std::optional<std::vector<Leg>> legs = router_.legs_from_scratch(manifest)) {
+    std::erase_if(*legs,
+                  [](const Leg& leg) { return leg.base && leg.base->files == leg.target.files; });
+    size_t link = 0;
+    try {
+      LayoutPtr layout;
+      for (const auto& index : fetch_indexes(history_.stream().access(), *legs, run_.cancel)) {
+        layout = layout_after(layout, *index);
+        ++link;
+      }
+      return layout;
+    } catch (const Error& error) {
+      if (!is_damage(error)) throw;
+      const auto* located = dynamic_cast<const LinkError*>(&error);
+      router_.avoid((*legs)[located != nullptr ? located->link() : link], error);
+    }
+  }
+  router_.fail_no_route(manifest);
+}
+
+CaughtUp CatchUp::run() {
+  find_start();
+  while (true) {
+    const std::optional<Route> route = router_.plan(*target_, start_.position);
+    if (!route) router_.fail_no_route(*target_);
+    const std::optional<std::vector<Leg>> legs = router_.legs(*route, start_.position);
+    if (!legs) continue;
+    try {
+      take(*route, *legs);
+      return std::move(result_);
+    } catch (const Error& error) {
+      if (result_.download) result_.arrival.downloaded_bytes += result_.download->bytes();
+      result_.download.reset();
+      if (origin_ != Origin::kNamedSeed && holder_.used_up()) start_ = {};
+      recover(*route, *legs, error);
+    }
+  }
+}
+
+void CatchUp::take(const Route& route, const std::vector<Leg>& legs) {
+  const bool from_held = route.start == Route::Start::kHeld;
+  const Holding start = from_held ? start_ : Holding{};
+  result_.base = start.weights;
+  result_.download = std::make_unique<Download>(
+      history_.stream(), legs, start.layout, start.weights.get(), options_.download, run_.cancel);
+  const Clock::time_point planned = Clock::now();
+  result_.staged = stage_verified(holder_, *result_.download, *target_, run_);
+
+  Arrival& arrival = result_.arrival;
+  if (!from_held) arrival.anchor = route.from;
+  arrival.from_seed = from_held && origin_ != Origin::kKnown;
+  result_.from_named_seed = from_held && origin_ == Origin::kNamedSeed;
+  arrival.patches = route.to - route.from;
+  arrival.downloaded_bytes += result_.download->bytes();
+  arrival.plan = planned - began_;
+  arrival.download = std::max<Seconds>(result_.download->last_arrival() - planned, {});
+  arrival.apply = Clock::now() - planned;
+  arrival.lag = lag_of(arrival.info);
+  discard_cache(options_.download.cache);
+}
+
+bool CatchUp::start_is_damaged() {
+  if (!start_.weights) return false;
+  try {
+    start_.weights->check_unchanged();
+    return read_digest(*start_.weights, run_) != start_.position->state.weights;
+  } catch (const Error& error) {
+    if (error.code() != Code::kIo && error.code() != Code::kNotFound) throw;
+    return true;
+  }
+}
+
+// Called while `error` is being handled, which it throws on if no other route can help.
+void CatchUp::recover(const Route& route, std::span<const Leg> legs, const Error& error) {
+  const bool from_held = route.start == Route::Start::kHeld;
+  const auto* located = dynamic_cast<const LinkError*>(&error);
+  const bool may_be_holding = error.code() == Code::kCorrupt || error.code() == Code::kIo ||
+                              (error.code() == Code::kNotFound && located == nullptr);
+  if (from_held && may_be_holding && start_is_damaged()) {
+    run_.observer.warn(
+        fmt::format("the local copy of version {} is damaged, and will be replaced", route.from));
+    result_.arrival.repaired = true;
+    start_ = {};
+    return;
+  }
+  if (located != nullptr ? !is_damage(error) : error.code() != Code::kCorrupt) throw;
+  if (located != nullptr) {
+    router_.avoid(legs[located->link()], error);
+  } else if (++wrong_results_ == kMostWrongResults) {
+    fail(Code::kCorrupt, "version {} cannot be rebuilt: {}", target_->version, error.what());
+  } else if (from_held) {
+    // No one link is to blame, so the start is given up.
+    start_ = {};
+  } else {
+    router_.avoid(legs.front(), error);
+  }
+  run_.observer.warn(
+      fmt::format("looking for another route to version {}: {}", target_->version, error.what()));
+}
+
+}  // namespace
+
+CaughtUp catch_up(Holder& holder, History& history, const ManifestPtr& version,
+                  const CatchUpOptions& options) {
+  return CatchUp(holder, history, version, options).run();
+}
+
+Seconds lag_of(const VersionInfo& info) {
+  const Seconds now = std::chrono::system_clock::now().time_since_epoch();
+  return now - Seconds(info.time.time_since_epoch());
+}
+
+}  // namespace pulse

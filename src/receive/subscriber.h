@@ -1,0 +1,39 @@
+#pragma once
+
+#include "holder/mirror.h"
+#include "receive/update.h"
+#include "stream/watcher.h"
+
+namespace pulse {
+
+struct Subscriber::Impl {
+  Impl(const Stream& stream, SubscriberOptions options)
+      : options_(std::move(options)), watcher_(stream, options_.reader) {}
+
+  // As Subscriber::stage, for a model on any device, but it prepares nothing. `base` is the model
+  // under Base::kTarget, and else null.
+  std::optional<Update> stage(const Selector& selector, std::optional<Seconds> timeout,
+                              const LiveModelPtr& base, const Cancel& cancel);
+  void invalidate();
+  // Ends the last update.
+  void lapse();
+
+  [[nodiscard]] const SubscriberOptions& options() const { return options_; }
+  [[nodiscard]] const std::shared_ptr<Engine>& engine() const { return engine_; }
+  [[nodiscard]] bool forked() const { return ::getpid() != process_; }
+
+ private:
+  void open_mirror(const Cancel& cancel);
+  [[nodiscard]] std::unique_ptr<Holder> make_holder(const LiveModelPtr& base);
+  void stage_version(History& history, const ManifestPtr& manifest, const LiveModelPtr& base);
+
+  SubscriberOptions options_;
+  Watcher watcher_;
+  std::shared_ptr<Engine> engine_ = std::make_shared<Engine>();
+  std::optional<Mirror> mirror_;
+  std::optional<Position> reached_;  // The last version staged. It never moves back unasked.
+  std::shared_ptr<Update::Impl> last_;
+  pid_t process_ = ::getpid();
+};
+
+}  // namespace pulse

@@ -1,0 +1,250 @@
+"""Every byte of a live model is checked, and little is left to do in the pause."""
+
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from numpy_weights import blank, raw, weights
+from torch import nn
+from torch_weights import Policy, bits, nudge, served, sync
+
+import pulse_rl
+from pulse_rl._arrays import torch_array
+from pulse_rl._receive import target as target_module
+
+BASES = ["mirror", "target", "none"]
+
+
+class Run:
+    """A trainer, and a worker that has its first version."""
+
+    def __init__(self, stream, publisher_for, base, trainer, worker):
+        self.base, self.trainer, self.worker = base, trainer, worker
+        self.publisher = publisher_for(codec="values" if base == "none" else "context", dtype=None)
+        options = {"mirror": {}, "target": {"target": worker}, "none": {"base": "none"}}[base]
+        self.subscriber = pulse_rl.Subscriber(stream, **options)
+        self.publisher.publish(trainer).wait()
+        sync(self.subscriber, worker)
+
+    def follow(self, between=lambda: None):
+        """As the docs say to. Returns the update that succeeded."""
+        self.publisher.publish(self.trainer).wait()
+        try:
+            with self.subscriber.stage(timeout=60) as update:
+                between()
+                update.apply_to(self.worker)
+        except pulse_rl.WrongBaseError:
+            assert self.base != "mirror"
+            assert self.subscriber.version is None
+            update = sync(self.subscriber, self.worker)
+        return update
+
+
+@pytest.fixture
+def start(stream, publisher_for):
+    return lambda *arguments: Run(stream, publisher_for, *arguments)
+
+
+def experts(device, strided):
+    torch.manual_seed(0)
+    trainer = {"experts": torch.randn(8, 64, 64).bfloat16(), "frozen": torch.randn(900).bfloat16()}
+    room = torch.zeros(8, 64, 128 if strided else 64, dtype=torch.bfloat16, device=device)
+    return trainer, {"experts": room[:, :, :64], "frozen": trainer["frozen"].to(device) * 0}
+
+
+def train(state, step):
+    state["experts"].view(torch.int16).view(-1)[5000 + step :: 100] ^= 1
+
+
+ACCIDENTS = {
+    "experts trade places": lambda state: state["experts"].copy_(state["experts"].flip(0)),
+    "a row that never trains": lambda state: state["experts"][0, 2].zero_(),
+    "one bit of a frozen tensor": lambda state: state["frozen"].view(torch.int16)[777:778].add_(1),
+}
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("accident", ACCIDENTS)
+@pytest.mark.parametrize("moment", ["before stage", "after stage"])
+def test_any_outside_change_is_gone_after_the_next_update(
+    base, strided, accident, moment, device, start
+):
+    run = start(base, *experts(device, strided))
+    train(run.trainer, 0)
+    if moment == "before stage":
+        ACCIDENTS[accident](run.worker)
+        run.follow()
+    else:
+        run.follow(lambda: ACCIDENTS[accident](run.worker))
+    assert bits(run.worker) == bits(run.trainer)
+    train(run.trainer, 1)
+    assert run.follow().info.anchor is None
+    assert bits(run.worker) == bits(run.trainer)
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_a_write_that_no_library_counts_is_found_by_the_next_stage(base, start):
+    run = start(base, weights(), blank(weights()))
+    run.trainer = weights(1)
+    run.follow(lambda: run.worker["norm"].fill(2))
+    run.trainer = weights(2)
+    run.follow()
+    assert raw(run.worker) == raw(weights(2))
+
+
+def test_with_no_base_a_wrong_model_is_refused_before_any_write(start):
+    run = start("none", weights(), blank(weights()))
+    run.worker["norm"][5] = 2
+    before = raw(run.worker)
+    run.publisher.publish(weights(1))
+    with pytest.raises(pulse_rl.WrongBaseError, match="stage again"):
+        sync(run.subscriber, run.worker)
+    assert raw(run.worker) == before
+
+
+def test_a_mirror_heals_only_the_tensor_that_differs_and_names_it(start, caplog):
+    run = start("mirror", weights(), blank(weights()))
+    run.worker["norm"][5] = 2
+    run.trainer = weights(1)
+    run.follow()
+    assert "in 1 of its tensors, such as 'norm'" in caplog.text
+    assert raw(run.worker) == raw(weights(1))
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("share", [0.03, 0.1])
+def test_changes_stay_sparse_while_that_is_cheaper(base, share, start):
+    def model():
+        return {"w": np.random.default_rng(0).normal(0, 1, 1 << 20).astype(np.float16)}
+
+    run = start(base, model(), blank(model()))
+    run.trainer["w"].view(np.uint16)[:: round(1 / share)] ^= 1
+    run.publisher.publish(run.trainer).wait()
+    (change,) = run.subscriber.stage().changes()
+    assert isinstance(change, pulse_rl.SparseChange)
+
+
+def test_no_share_of_a_large_model_caps_the_changes(start):
+    """Their lists take 154 MB, which is most of the model."""
+    trainer = {"w": np.random.default_rng(0).integers(0, 1 << 14, 96 << 20, np.uint16)}
+    run = start("mirror", trainer, blank(trainer))
+    trainer["w"][::5] ^= 1
+    run.publisher.publish(trainer).wait()
+    assert all(isinstance(c, pulse_rl.SparseChange) for c in run.subscriber.stage().changes())
+
+
+def test_a_tensor_comes_whole_once_its_changes_are_larger(start):
+    trainer = {"w": np.random.default_rng(0).normal(0, 1, 1 << 20).astype(np.float16)}
+    run = start("mirror", trainer, blank(trainer))
+    trainer["w"].view(np.uint16)[::3] ^= 1
+    run.publisher.publish(trainer).wait()
+    assert [type(change) for change in run.subscriber.stage().changes()] == [pulse_rl.WholeTensor]
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("given_as", [lambda model: model, nn.Module.state_dict])
+def test_names_are_matched_once(base, given_as, stream, publisher_for):
+    trainer, worker = served(Policy()), served(Policy(seed=1))
+    run = Run(stream, publisher_for, base, trainer, given_as(worker))
+    with mock.patch.object(target_module, "target_array", side_effect=AssertionError("matched")):
+        for step in range(2):
+            nudge(trainer, step)
+            run.worker = given_as(worker)
+            run.follow()
+    assert bits(worker) == bits(trainer)
+
+
+def transposed_in_place(model):
+    model.blocks[0].weight.data = model.blocks[0].weight.data.t()
+
+
+def layers_swapped(model):
+    model.blocks[0], model.blocks[1] = model.blocks[1], model.blocks[0]
+
+
+def moved(model):
+    model.gain.weight.data = model.gain.weight.data.clone()
+
+
+def layer_replaced(model):
+    model.blocks[2] = copy.deepcopy(model.blocks[2])
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("edit", [transposed_in_place, layers_swapped, moved, layer_replaced])
+@pytest.mark.parametrize("moment", ["before stage", "after stage"])
+def test_a_model_whose_tensors_moved_is_matched_again(base, edit, moment, start):
+    run = start(base, served(Policy()), served(Policy(seed=1)))
+    nudge(run.trainer, 0)
+    if moment == "before stage":
+        edit(run.worker)
+        run.follow()
+    else:
+        run.follow(lambda: edit(run.worker))
+    assert bits(run.worker) == bits(run.trainer)
+
+
+def test_a_tensor_that_was_added_or_cast_since_is_refused(start):
+    run = start("mirror", served(Policy()), served(Policy(seed=1)))
+    run.worker.gain.weight.data = run.worker.gain.weight.data.view(torch.float16)
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="is F16"):
+        run.follow()
+    run.worker.gain.weight.data = run.worker.gain.weight.data.view(torch.bfloat16)
+    run.worker.gain.register_buffer("extra", torch.ones(1))
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=r"lacks 'gain\.extra'"):
+        run.follow()
+
+
+def test_a_subscriber_keeps_no_model_alive(device, start):
+    run = start("mirror", served(Policy()), served(Policy(seed=1)).to(device))
+    storage = weakref.ref(run.worker.embed.weight.untyped_storage())
+    run.worker = served(Policy(seed=2)).to(device)
+    gc.collect()
+    assert storage() is None
+    nudge(run.trainer, 0)
+    run.follow()
+    assert bits(run.worker) == bits(run.trainer)
+
+
+def test_a_model_that_sleeps_through_stage_is_not_read(start):
+    run = start("mirror", served(Policy(width=600)), served(Policy(seed=1, width=600)))
+    storage = run.worker.embed.weight.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    nudge(run.trainer, 0)
+    run.follow(lambda: storage.resize_(size))
+    assert bits(run.worker) == bits(run.trainer)
+
+
+def test_another_device_is_read_in_few_calls_and_sent_only_the_changes(another_device, start):
+    trainer = {"w": torch.randn(8 << 20).bfloat16()}
+    run = start("target", trainer, {"w": torch.zeros_like(trainer["w"])})
+    trainer["w"].view(torch.int16)[::100] += 1
+    run.publisher.publish(trainer).wait()
+    array = torch_array.TorchArray
+    with (
+        mock.patch.object(array, "read", autospec=True, side_effect=array.read) as read,
+        mock.patch.object(array, "write", side_effect=AssertionError("written whole")),
+    ):
+        sync(run.subscriber, run.worker)
+    assert bits(run.worker) == bits(trainer)
+    assert read.call_count == 4  # Two batches to decode, and the same to check.
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_host_buffers_ignore_the_default_device(base, device, stream, publisher_for):
+    trainer, worker = Policy().to(device), served(Policy(seed=1)).to(device)
+    for model in (trainer, worker):
+        model.register_buffer("nothing", torch.zeros(0, device=device))
+    options = {"mirror": {}, "target": {"target": worker}, "none": {"base": "none"}}[base]
+    with torch.device("meta" if device == "cpu" else device):
+        publisher_for(codec="values").publish(trainer)
+        with pulse_rl.Subscriber(stream, **options) as subscriber, subscriber.stage() as update:
+            assert {tensor.device.type for _, tensor in update} == {"cpu"}
+            update.apply_to(worker)
+    assert bits(worker) == bits(served(trainer))
