@@ -57,6 +57,7 @@ add_subdirectory(cli)
 add_subdirectory(benchmarks/codecs)
 include(cmake/install.cmake)
 add_subdirectory(tests/stand_in)
+add_subdirectory(tests/cuda_check)
 
 if(PULSE_PYTHON)
   add_subdirectory(python)

@@ -4,7 +4,10 @@
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 PREFIX ?= /usr/local
 UNITY ?= ON
-VENV := .venv/bin
+export VENV_FOLDER = .venv
+VENV = $(VENV_FOLDER)/bin
+WHEEL_BUILD = build/wheel
+WHEEL_FOLDER = dist
 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := $(JOBS)
@@ -18,12 +21,13 @@ MAKEFLAGS += --no-print-directory
 CONFIGURE := cmake --log-level=WARNING --no-warn-unused-cli --preset
 WITH_VENV = -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python" -DPython3_EXECUTABLE="$(CURDIR)/$(VENV)/python"
 CPP_FILES = $(shell find $(wildcard include src cli python tests benchmarks examples) \
-                         -name '*.cpp' -o -name '*.h')
+                         -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 PYTHON_SOURCE = $(sort $(foreach folder,python examples benchmarks scripts, \
                   $(if $(shell find $(folder) -name '*.py' 2>/dev/null),$(folder))))
 FILES ?= $(CPP_FILES)
 
 .PHONY: build install demo test bench sanitize lint lint-cpp lint-python format clean \
+        cuda-check gpu-bundle stand-in \
         release-check wheel wheel-check tsan aarch64 release-build sanitize-build python-packages
 
 build:
@@ -71,16 +75,33 @@ sanitize-build:
 	$(CONFIGURE) sanitize -DPULSE_UNITY=$(UNITY) $(WITH_VENV)
 	cmake --build --preset sanitize --target pulse_tests
 
+# NVRTC is PyTorch's if .venv has it, and else the CUDA toolkit's.
+NVRTC ?= $(firstword $(wildcard $(VENV_FOLDER)/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.* \
+                                /usr/local/cuda/lib64/libnvrtc.so))
+cuda-check:
+	@test -n "$$OLD" -a -n "$$NEW" || { echo "Usage: make cuda-check OLD=... NEW=..." >&2; exit 2; }
+	@rm -f build/cuda-check/patch
+	@$(MAKE) stand-in ALSO=cuda_check
+	build/release/bin/cuda_check "$$OLD" "$$NEW" build/cuda-check/patch $(NVRTC)
+
+gpu-bundle: stand-in
+	scripts/gpu_bundle.sh
+
+stand-in:
+	@scripts/install_system.sh build
+	@test -f build/release/build.ninja || $(CONFIGURE) release -DPULSE_TESTS=OFF -DPULSE_UNITY=$(UNITY)
+	cmake --build --preset release --target cuda_stand_in $(ALSO)
+
 release-check:
 	@$(MAKE) -j1 --keep-going wheel-check tsan aarch64
 
 wheel:
 	@scripts/install_system.sh build python
 	@scripts/install_python.sh bindings wheel
-	rm -rf build/plain-wheel dist/pulse_rl-*.whl
+	rm -rf build/plain-wheel $(WHEEL_FOLDER)/pulse_rl-*.whl
 	CXX=$${CXX:-c++} $(VENV)/pip wheel --quiet --no-deps --no-build-isolation -w build/plain-wheel \
-	  --config-settings=build-dir=build/wheel --config-settings=wheel.py-api=cp312 .
-	$(VENV)/python scripts/repair_wheel.py build/plain-wheel/*.whl dist
+	  --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=wheel.py-api=cp312 .
+	$(VENV)/python scripts/repair_wheel.py build/plain-wheel/*.whl $(WHEEL_FOLDER)
 
 wheel-check: wheel
 	@scripts/install_system.sh root

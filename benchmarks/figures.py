@@ -57,11 +57,17 @@ def anonymous_memory(process: int | str = "self") -> int:
 
 
 class MemoryWatch:
-    """Samples the anonymous memory of a new process, or what this one adds from now on."""
+    """Samples the anonymous memory of a new process, or what this one adds to `start`, which by
+    default is what it has now. `less` gives bytes that do not count.
+    """
 
-    def __init__(self, process: int | str = "self") -> None:
-        self._process = process
-        self._start = self._peak = anonymous_memory() if process == "self" else 0
+    def __init__(
+        self, process: int | str = "self", start: int | None = None, less: Callable[[], int] = int
+    ) -> None:
+        self._measure = lambda: anonymous_memory(process) - less()
+        if start is None:
+            start = self._measure() if process == "self" else 0
+        self._start = self._peak = start
         self._stop = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
         self._sampler.start()
@@ -70,8 +76,8 @@ class MemoryWatch:
         """The peak, in bytes."""
         self._stop.set()
         self._sampler.join()
-        return max(self._peak, anonymous_memory(self._process)) - self._start
+        return max(self._peak, self._measure()) - self._start
 
     def _sample(self) -> None:
         while not self._stop.wait(0.01):
-            self._peak = max(self._peak, anonymous_memory(self._process))
+            self._peak = max(self._peak, self._measure())

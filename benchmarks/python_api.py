@@ -25,6 +25,8 @@ from states import load, mapped, size_of
 import pulse_rl
 from pulse_rl import _core
 from pulse_rl._arrays import wrap
+from pulse_rl._arrays.bound import BoundArrays
+from pulse_rl._arrays.devices import Gpus
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def ratio(label: str, times: list[float], baseline: list[float], limit: float | 
 
 def trainer(args: argparse.Namespace, stream: Path) -> list[Figure]:
     states = [load(args.old), load(args.new)]
-    views = [[(a.info, a.contiguous()) for a in map(wrap, s, s.values())] for s in states]
+    views = [BoundArrays(map(wrap, state, state.values()), Gpus()).native for state in states]
     holds, diffs = [], []
     watch = MemoryWatch()
     with pulse_rl.Publisher(stream, dtype=None, threads=args.threads) as publisher:

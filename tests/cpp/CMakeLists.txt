@@ -45,3 +45,7 @@ target_link_libraries(stream_test PRIVATE pulse_follow)
 foreach(layer IN ITEMS cuda stream)
   target_link_libraries(${layer}_test PRIVATE cuda_stand_in)
 endforeach()
+# tests/e2e runs it.
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  add_dependencies(cuda_test cuda_check)
+endif()

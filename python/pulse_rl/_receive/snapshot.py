@@ -1,13 +1,14 @@
 """Tells whether a target still has the tensors that it had, far faster than naming them again.
 
-This runs in the engine's pause, so every loop over tensors is one of Python's built-ins.
+This runs in the engine's pause, where misses of the cache are most of its cost. So each module and
+tensor is visited once, and what is read of it is compared at once and not kept.
 """
 
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
-from itertools import chain, compress
-from operator import attrgetter, is_
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import compress
+from operator import attrgetter, eq, is_
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from pulse_rl._arrays.array import Array
 from pulse_rl._errors import PulseError
 from pulse_rl._model.names import is_module
 
-_CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
 _FORM = attrgetter("shape", "dtype")
-_WRITES = attrgetter("_version")
+_FORM_AND_WRITES = attrgetter("shape", "dtype", "_version")
+
+
+_NO_FIELDS: dict[str, Any] = dict.fromkeys(("_parameters", "_buffers", "_modules"))
 
 
 class Snapshot:
@@ -32,10 +35,12 @@ class Snapshot:
         tensors = list(compress(values, used))
         self._is_numpy = isinstance(tensors[0], np.ndarray)
         self._arrays = list(map(weakref.ref, tensors)) if self._is_numpy else []
-        self._facts = [] if self._is_numpy else _facts(tensors)
         # PyTorch counts the writes to every tensor but those made in inference mode.
-        self._counted = [not self._is_numpy and not tensor.is_inference() for tensor in tensors]
-        self._writes = self._count_writes(tensors)
+        self._counts_writes = not self._is_numpy and not any(t.is_inference() for t in tensors)
+        self._forms = [] if self._is_numpy else list(_facts(tensors, _FORM))
+        self._forms_and_writes = (
+            list(_facts(tensors, _FORM_AND_WRITES)) if self._counts_writes else []
+        )
 
     @classmethod
     def take(cls, target: object, arrays: Iterable[Array]) -> "Snapshot | None":
@@ -64,14 +69,17 @@ class Snapshot:
         if self._is_numpy:
             return all(map(is_, tensors, map(weakref.ref.__call__, self._arrays))), False
         try:
-            same, writes = _facts(tensors) == self._facts, self._count_writes(tensors)
+            if self._counts_writes and all(
+                map(eq, _facts(tensors, _FORM_AND_WRITES), self._forms_and_writes)
+            ):
+                return True, False
+            if not all(map(eq, _facts(tensors, _FORM), self._forms)):
+                return False, False
+            if self._counts_writes:
+                self._forms_and_writes = list(_facts(tensors, _FORM_AND_WRITES))
         except RuntimeError:  # A tensor was replaced by one with no memory or no count of its own.
             return False, False
-        earlier, self._writes = self._writes, writes
-        return same, writes != earlier
-
-    def _count_writes(self, tensors: list[Any]) -> list[int]:
-        return list(map(_WRITES, compress(tensors, self._counted)))
+        return True, self._counts_writes
 
 
 def _walk(target: Any) -> tuple[list[Hashable], list[Any]]:
@@ -80,21 +88,27 @@ def _walk(target: Any) -> tuple[list[Hashable], list[Any]]:
         return list(target), list(target.values())
     names: list[Hashable] = []
     values: list[Any] = []
-    level = [target]
-    while level:
-        children = list(map(_CHILDREN, level))
-        tables = [*map(_PARAMETERS, level), *map(_BUFFERS, level)]
-        names += chain(
-            map(len, children), map(len, tables), *map(chain.from_iterable, (children, tables))
-        )
-        values += chain.from_iterable(table.values() for table in tables if table)
-        level = [m for table in children if table for m in table.values() if m is not None]
+    modules = [target]
+    for module in modules:
+        fields = module.__dict__ if module is not None else _NO_FIELDS
+        if table := fields["_parameters"]:
+            names += table
+            values += table.values()
+        if table := fields["_buffers"]:
+            names += table
+            values += table.values()
+        if table := fields["_modules"]:
+            names += table
+            modules += table.values()
+        names.append(None)
     return names, values
 
 
-def _facts(tensors: list[Any]) -> list[object]:
+def _facts(tensors: list[Any], more: Callable[[Any], object]) -> Iterator[object]:
     tensor = sys.modules["torch"].Tensor
-    return [*map(tensor.data_ptr, tensors), *map(tensor.stride, tensors), *map(_FORM, tensors)]
+    return zip(
+        map(tensor.data_ptr, tensors), map(tensor.stride, tensors), map(more, tensors), strict=True
+    )
 
 
 def _storage_of(value: Any) -> object:

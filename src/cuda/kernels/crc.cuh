@@ -28,41 +28,50 @@ __device__ __forceinline__ uint64_t times_x(uint64_t a) {
   return a >> 1 ^ ((a & 1) != 0 ? kCrcPolynomial : 0);
 }
 
-// What the last 64 rows of the quotient, of which row n is kept at n % 64, add to this row.
-__device__ __forceinline__ uint32_t carried_into(uint32_t row,
+// A row plus what the last 64 rows of the quotient add to it. Row n of those is kept at n % 64.
+__device__ __forceinline__ uint32_t with_carries(uint32_t value, uint32_t row,
                                                  const uint32_t (&quotient)[kCrcRows]) {
-  uint32_t sum = 0;
 #pragma unroll
   for (uint32_t back = kCrcRows; back > 0; --back) {
-    if ((kCrcPolynomial >> (back - 1) & 1) != 0) sum ^= quotient[(row - back) % kCrcRows];
+    if ((kCrcPolynomial >> (back - 1) & 1) != 0) value ^= quotient[(row - back) % kCrcRows];
   }
-  return sum;
+  return value;
 }
 
-// The rounds end with the item's last whole word. The first starts before the item, with zeros that
-// change nothing.
+// This thread's words of a round that starts at word `first`. Those before the item are zeros,
+// which change nothing.
+__device__ __forceinline__ void load_round(const uint32_t* words, int first,
+                                           uint32_t (&rows)[kCrcRows]) {
+  const uint32_t* const own = words + first;
+#pragma unroll
+  for (int row = 0; row < int{kCrcRows}; ++row) {
+    const int offset = row * int{kCrcThreads};
+    rows[row] = first < -offset ? 0 : own[offset];
+  }
+}
+
+// The rounds end with the item's last whole word.
 __device__ __forceinline__ void divide(const CrcItem& item, CrcMemory& memory) {
-  const uint32_t bytes = item.bytes / 4 * 4;
-  const uint32_t rounds = max((bytes + kCrcRoundBytes - 1) / kCrcRoundBytes, 1U);
+  constexpr int kRoundWords = kCrcRoundBytes / 4;
   const uint32_t* const words = at<const uint32_t>(item.start - item.start % 4);
-  int first = static_cast<int>(bytes / 4 + threadIdx.x - rounds * kCrcRows * kCrcThreads);
+  const int count = static_cast<int>(item.bytes / 4);
+  const int last = count - kRoundWords + static_cast<int>(threadIdx.x);
   uint32_t quotient[kCrcRows] = {};
+  uint32_t rows[kCrcRows];
 #pragma unroll 1
-  for (uint32_t left = rounds; left > 0; --left, first += kCrcRows * kCrcThreads) {
-    uint32_t rows[kCrcRows];
+  for (int before_last = (count - 1) / kRoundWords; before_last > 0; --before_last) {
+    load_round(words, last - before_last * kRoundWords, rows);
 #pragma unroll
-    for (int row = 0; row < int{kCrcRows}; ++row) {
-      const int word = first + row * int{kCrcThreads};
-      rows[row] = word < 0 ? 0 : words[word];
-    }
-    // The last round's rows are the remainder, and add nothing to the quotient.
-    const bool is_last = left == 1;
+    for (uint32_t row = 0; row < kCrcRows; ++row)
+      quotient[row] = with_carries(rows[row], row, quotient);
+  }
+  // The last round's rows are the remainder, and add nothing to the quotient.
+  load_round(words, last, rows);
 #pragma unroll
-    for (uint32_t row = 0; row < kCrcRows; ++row) {
-      const uint32_t value = carried_into(row, quotient) ^ rows[row];
-      if (is_last) memory.remainder[row / 2][row % 2 * kCrcThreads + threadIdx.x] = value;
-      quotient[row] = is_last ? 0 : value;
-    }
+  for (uint32_t row = 0; row < kCrcRows; ++row) {
+    memory.remainder[row / 2][row % 2 * kCrcThreads + threadIdx.x] =
+        with_carries(rows[row], row, quotient);
+    quotient[row] = 0;
   }
 }
 
