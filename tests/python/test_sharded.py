@@ -12,9 +12,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch_processes import run_ranks
-from torch_weights import Policy, bits, language_model, nudge, pulled_bits, served, stored_bits
+from torch_weights import (
+    Policy,
+    bits,
+    language_model,
+    nudge,
+    pulled_bits,
+    served,
+    stored_bits,
+    sync,
+)
 
 import pulse_rl
+import stand_in
 from pulse_rl._publish.feeding import Feeder
 
 
@@ -75,6 +85,55 @@ def test_a_run_resumes_with_a_patch_under_another_world_size(stream):
     with pulse_rl.Publisher(stream) as publisher:
         publisher.publish(policy_at(2))
     assert [version.share_changed < 0.05 for version in pulse_rl.log(stream)] == [False, True, True]
+
+
+def publish_from_gpus(rank, stream, steps, mirror_on_gpu):
+    models = [sharded(policy_at(step), dist.get_world_size()) for step in steps]
+    # The default device is one that the ranks' messages must stay off.
+    with (
+        stand_in.as_cuda(),
+        torch.device("meta"),
+        publisher_on_all(stream, mirror_on_gpu=mirror_on_gpu) as publisher,
+        forbid_gathers(),
+    ):
+        found = [publish_counting(publisher, model) for model in models]
+    assert stand_in.counters().launches > 0
+    return found
+
+
+@pytest.mark.parametrize("mirror_on_gpu", [False, True])
+def test_shards_on_gpus_resume_and_reach_a_worker_on_one(mirror_on_gpu, stream):
+    check_steps(stream, run_ranks(3, publish_from_gpus, stream, [0, 1], mirror_on_gpu), [0, 1])
+    check_steps(stream, run_ranks(2, publish_from_gpus, stream, [2], mirror_on_gpu), [2])
+    worker = served(policy_at(0))
+    with stand_in.as_cuda():
+        arrival = sync(pulse_rl.Subscriber(stream, target=worker), worker).info
+    assert (arrival.anchor, arrival.patches) == (None, 2)
+    assert bits(worker) == bits(served(policy_at(2)))
+
+
+def gather_offloaded(rank, stream):
+    """With no GPU, the meta device stands for the one kind that the mesh's group can reach."""
+    mesh = init_device_mesh("cpu", (2,))
+    sharded = distribute_tensor(torch.ones(4, 6), mesh, [Shard(1)])
+    sharded.detach().to("meta")  # PyTorch plans these now, as it could not for a mesh of that kind.
+    gathered_on = []
+
+    def full_tensor(tensor):
+        gathered_on.append(tensor.to_local().device.type)
+        return torch.ones(4, 6)
+
+    with (
+        mock.patch.object(type(mesh), "device_type", "meta"),
+        mock.patch.object(DTensor, "full_tensor", full_tensor),
+        publisher_on_all(stream, dtype=None) as publisher,
+    ):
+        publisher.publish({"w": sharded})
+    return gathered_on
+
+
+def test_offloaded_shards_are_gathered_on_their_meshs_device(stream):
+    assert run_ranks(2, gather_offloaded, stream) == [["meta"], ["meta"]]
 
 
 def train_replicas(rank, stream):

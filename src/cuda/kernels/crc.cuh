@@ -29,12 +29,12 @@ __device__ __forceinline__ uint64_t times_x(uint64_t a) {
 }
 
 // A row plus what the last 64 rows of the quotient add to it. Row n of those is kept at n % 64.
+template <uint32_t kBack = kCrcRows>
 __device__ __forceinline__ uint32_t with_carries(uint32_t value, uint32_t row,
                                                  const uint32_t (&quotient)[kCrcRows]) {
-#pragma unroll
-  for (uint32_t back = kCrcRows; back > 0; --back) {
-    if ((kCrcPolynomial >> (back - 1) & 1) != 0) value ^= quotient[(row - back) % kCrcRows];
-  }
+  if constexpr ((kCrcPolynomial >> (kBack - 1) & 1) != 0)
+    value ^= quotient[(row - kBack) % kCrcRows];
+  if constexpr (kBack > 1) return with_carries<kBack - 1>(value, row, quotient);
   return value;
 }
 
