@@ -20,7 +20,7 @@ from figures import Figure, report, seconds
 import pulse_rl
 
 WEIGHTS = 5_120_000
-STEPS = 11
+STEPS = 7
 
 
 def arrays(count: int) -> Any:

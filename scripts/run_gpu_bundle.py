@@ -36,24 +36,30 @@ def steps(has_gpu: bool, gigabytes: str | None) -> list[Step]:
 
     tests = [*PYTEST, "tests/python", "-k", "real_gpu or graph" if has_gpu else "stand_in_gpu"]
     size = ["--gigabytes", gigabytes] if gigabytes else []
-    found = [
-        Step("tests", 150, tests),
-        Step("training, followed by a second process", 90, script("gpu/train_and_follow")),
-        Step("GPU targets", 240, script("gpu/sync", *size)),
-        Step("CPU target: many tensors", 60, script("many_tensors")),
-        Step("CPU targets: against memcmp", 60, script("gpu/against_memcmp")),
-    ]
-    sanitizer = shutil.which("compute-sanitizer")
-    if not has_gpu or sanitizer is None:
+    few = [*PYTEST, "tests/python/test_gpu.py", "-k", "real_gpu and are_the_cpus and context"]
+    sanitizer = shutil.which("compute-sanitizer") if has_gpu else None
+    if sanitizer is None:
         print(
             f"compute-sanitizer is left out: {'it is not on PATH' if has_gpu else 'there is no GPU'}."
         )
-        return found
-    few = [*PYTEST, "tests/python/test_gpu.py", "-k", "real_gpu and are_the_cpus and context"]
-    for tool in ("memcheck", "racecheck"):
-        options = ["--tool", tool, "--error-exitcode", "1"]
-        found.append(Step(f"compute-sanitizer, {tool}", 60, [sanitizer, *options, *few]))
-    return found
+    sanitized = [
+        Step(
+            f"compute-sanitizer, {tool}",
+            60,
+            [sanitizer, "--tool", tool, "--error-exitcode", "1", *few],
+        )
+        for tool in ("memcheck", "racecheck")
+        if sanitizer is not None
+    ]
+    # What needs the GPU comes first, in case the time runs out.
+    return [
+        Step("tests", 120, tests),
+        Step("GPU targets", 240, script("gpu/sync", *size)),
+        Step("training, followed by a second process", 90, script("gpu/train_and_follow")),
+        *sanitized,
+        Step("CPU target: many tensors", 60, script("many_tensors")),
+        Step("CPU targets: against memcmp", 60, script("gpu/against_memcmp")),
+    ]
 
 
 def install(folder: Path) -> dict[str, str]:

@@ -52,8 +52,9 @@ class Measured:
 
 def first_matrix(backend: Backend, number: int) -> torch.Tensor:
     generator = torch.Generator(backend.device).manual_seed(number)
-    weights = torch.empty(MATRIX, dtype=torch.bfloat16, device=backend.device)
-    return weights.normal_(0, 0.02, generator=generator)
+    return (
+        torch.empty(MATRIX, device=backend.device).normal_(0, 0.02, generator=generator).bfloat16()
+    )
 
 
 def first_weights(backend: Backend, run: Run) -> State:
@@ -152,82 +153,70 @@ def baselines(backend: Backend, run: Run) -> tuple[float, float]:
     return min(diffs), min(copies)
 
 
-def measure(backend: Backend, run: Run, timed: bool) -> dict[str, Measured]:
-    """With `timed`, the cases that only have targets of time too."""
+def ms(seconds: list[float]) -> float:
+    return 1e3 * statistics.median(seconds)
+
+
+def with_no_host_copy(backend: Backend, run: Run) -> dict[str, Measured]:
+    """Leaves the stream behind."""
     found = {"device mirror": backend.start(trainer, run, True).result()}
-    print(
-        f"{pulse_rl.log(run.stream)[1].share_changed:.2%} of {run.bytes / GB:.2f} GB changed",
-        flush=True,
-    )
-    found["target"] = backend.start(worker, run, "target").result()
-    if timed:
-        host_path, brief = replace(backend, kernels=False), replace(run, steps=min(run.steps, 2))
-        found["mirror"] = backend.start(worker, run, "mirror").result()
-        found["target, host path"] = host_path.start(worker, brief, "target").result()
-        shutil.rmtree(run.stream)
-        found["host mirror"] = backend.start(trainer, run, False).result()
-        shutil.rmtree(run.stream)
-        found["host path"] = host_path.start(trainer, brief, False).result()
-    shutil.rmtree(run.stream)
-    return found
+    share = pulse_rl.log(run.stream)[1].share_changed
+    print(f"On {backend.describe()}: {share:.2%} of {run.bytes / GB:.2f} GB changed.", flush=True)
+    return found | {"target": backend.start(worker, run, "target").result()}
 
 
-def size_figures(
-    counted: dict[str, Measured], run: Run, found: dict[str, Measured]
-) -> Iterator[Figure]:
-    for case in ("device mirror", "target"):
-        share = 100 * max(counted[case].bus_bytes) / run.bytes
-        yield Figure(
-            f"bytes over the bus, {case}",
-            share,
-            "%",
-            6,
-            f"of {run.bytes / MB:.0f} MB, on the stand-in",
-        )
-    for case in ("device mirror", "target"):
-        yield Figure(
-            f"host memory that PULSE adds, {case}", found[case].added_bytes / MB, "MB", 1500
-        )
+def bus_figures(found: dict[str, Measured], run: Run) -> Iterator[Figure]:
+    for case, measured in found.items():
+        share = 100 * max(measured.bus_bytes) / run.bytes
+        yield Figure(f"bytes over the bus, {case}", share, "%", 6, "counted by the stand-in")
 
 
-def time_figures(found: dict[str, Measured], torch_diff: float, copy: float) -> Iterator[Figure]:
-    def ms(seconds: list[float]) -> float:
-        return 1e3 * statistics.median(seconds)
+def memory_figures(found: dict[str, Measured]) -> Iterator[Figure]:
+    for case, measured in found.items():
+        yield Figure(f"host memory that PULSE adds, {case}", measured.added_bytes / MB, "MB", 1500)
 
-    held, host_path = ms(found["device mirror"].seconds), ms(found["host path"].seconds)
-    yield Figure("trainer is held, device mirror", held, "ms", 50, f"host path: {host_path:.0f} ms")
+
+def time_figures(backend: Backend, run: Run, found: dict[str, Measured]) -> Iterator[Figure]:
+    """The slowest cases come last, so that a run which is cut short has shown the others."""
+    held = ms(found["device mirror"].seconds)
+    yield Figure("trainer is held, device mirror", held, "ms", 50)
+    yield Figure("stage, target", ms(found["target"].seconds), "ms", 300)
+    yield Figure("pause, target", ms(found["target"].pause_seconds), "ms", 25)
+    diff, copy = (1e3 * seconds for seconds in backend.start(baselines, run).result())
     yield Figure(
-        "  of PyTorch's nonzero and gather",
-        held / 1e3 / torch_diff,
-        "x",
-        1,
-        f"{1e3 * torch_diff:.0f} ms",
+        "trainer is held / PyTorch's nonzero and gather", held / diff, "x", 1, f"{diff:.0f} ms"
     )
-    held = ms(found["host mirror"].seconds)
-    yield Figure(
-        "trainer is held, host mirror, of one pinned copy",
-        held / 1e3 / copy,
-        "x",
-        1.25,
-        f"{held:.0f} ms / {1e3 * copy:.0f} ms",
-    )
-    slow = found["target, host path"]
-    yield Figure(
-        "stage, target",
-        ms(found["target"].seconds),
-        "ms",
-        300,
-        f"host path: {ms(slow.seconds):.0f} ms",
-    )
-    yield Figure(
-        "pause, target",
-        ms(found["target"].pause_seconds),
-        "ms",
-        25,
-        f"host path: {ms(slow.pause_seconds):.0f} ms",
-    )
-    yield Figure("stage, mirror", ms(found["mirror"].seconds), "ms", 300)
-    yield Figure("pause, mirror", ms(found["mirror"].pause_seconds), "ms", 25)
+
+    mirror = backend.start(worker, run, "mirror").result()
+    yield Figure("stage, mirror", ms(mirror.seconds), "ms", 300)
+    yield Figure("pause, mirror", ms(mirror.pause_seconds), "ms", 25)
+    other = replace(run, stream=run.stream.with_name("other"))
+    held = ms(backend.start(trainer, other, False).result().seconds)
+    shutil.rmtree(other.stream)
+    detail = f"{held:.0f} ms / {copy:.0f} ms"
+    yield Figure("trainer is held, host mirror / one pinned copy", held / copy, "x", 1.25, detail)
+
+    host_path, steps = replace(backend, kernels=False), min(run.steps, 2)
+    slow = host_path.start(trainer, replace(other, steps=steps), False).result()
+    yield Figure("host path: trainer is held", ms(slow.seconds), "ms")
+    slow = host_path.start(worker, replace(run, steps=steps), "target").result()
+    yield Figure("host path: stage, target", ms(slow.seconds), "ms")
+    yield Figure("host path: pause, target", ms(slow.pause_seconds), "ms")
+
+
+def figures(backend: Backend, run: Run, timed: bool) -> Iterator[Figure]:
+    if backend.real:
+        small = Run(1, 1, run.stream.with_name("small"))
+        yield from bus_figures(with_no_host_copy(Backend(real=False), small), small)
+    found = with_no_host_copy(backend, run)
+    if not backend.real:
+        yield from bus_figures(found, run)
+    yield from memory_figures(found)
+    for figure in time_figures(backend, run, found) if timed else ():
+        if backend.real:
+            yield figure
+        else:
+            print(f"{figure.label:<52}ran, but only a GPU can be timed", flush=True)
 
 
 def main() -> int:
@@ -242,26 +231,11 @@ def main() -> int:
         "--sizes-only", action="store_true", help="leave out the cases that are only timed"
     )
     args = parser.parse_args()
-    print(f"On {backend.describe()}.", flush=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         run = Run(
             max(1, round(args.gigabytes * GB / MATRIX_BYTES)), args.steps, Path(folder) / "stream"
         )
-        found = measure(backend, run, timed=not args.sizes_only)
-        small = replace(run, matrices=1, steps=1) if backend.real else run
-        counted = measure(Backend(real=False), small, timed=False) if backend.real else found
-        figures = list(size_figures(counted, small, found))
-        times = (
-            []
-            if args.sizes_only
-            else list(time_figures(found, *backend.start(baselines, run).result()))
-        )
-    if backend.real:
-        return report(figures + times)
-    status = report(figures)
-    for figure in times:
-        print(f"{figure.label:<52}ran, but only a GPU can be timed")
-    return status
+        return report(figures(backend, run, timed=not args.sizes_only))
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ nb::bytes diff_tensors(const Model& before, const Model& after, const std::strin
   }));
 }
 
-void apply_tensors(const ReadBuffer& patch, const Model& weights, unsigned threads) {
-  run(threads,
-      [&](const RunOptions& options) { pulse::apply(view_of(patch), weights.live, options); });
+void apply_tensors(const ReadBuffer& patch, const Model& weights, bool check_again,
+                   unsigned threads) {
+  run(threads, [&](const RunOptions& options) {
+    pulse::apply(view_of(patch), weights.live, options, check_again);
+  });
 }
 
 Record diff_paths(const Path& before, const Path& after, const Path& patch,
@@ -43,7 +45,7 @@ Record inspect_path(const Path& patch) {
 
 void bind_patches(nb::module_& module) {
   module.def("diff", diff_tensors, "before"_a, "after"_a, "codec"_a, "sha256"_a, "threads"_a);
-  module.def("apply", apply_tensors, "patch"_a, "weights"_a, "threads"_a);
+  module.def("apply", apply_tensors, "patch"_a, "weights"_a, "check_again"_a, "threads"_a);
 
   module.def("diff_files", diff_paths, "before"_a, "after"_a, "patch"_a, "codec"_a, "sha256"_a,
              "threads"_a);

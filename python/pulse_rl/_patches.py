@@ -46,6 +46,8 @@ def diff(
         BoundArrays((_contiguous(w, gpus) for n, w in side.items() if n not in ties), gpus)
         for side in (old, new)
     )
+    # Gathers and copies may still be running.
+    wait_for(one.devices | other.devices)
     return _core.diff(one.native, other.native, codec, sha256, threads)
 
 
@@ -127,12 +129,10 @@ def _contiguous(weight: Weight, gpus: Gpus) -> Array:
     if array.memory() is not None or array.gpu_memory(gpus, strided=False) is not None:
         return array
     if array.gpu(gpus) is not None:
-        array = wrap(weight.name, tensor.resolve_conj().resolve_neg().contiguous())
-        wait_for(array.devices())
-        return array
+        return wrap(weight.name, tensor.resolve_conj().resolve_neg().contiguous())
     return NumpyArray.of_bytes(array.info, array.copy())
 
 
 def _apply_in_place(patch: HostBytes, arrays: list[Array], threads: int) -> None:
     bound = BoundArrays(arrays, Gpus())
-    _core.apply(patch, bound.native, threads)
+    _core.apply(patch, bound.native, bound.may_overlap(), threads)

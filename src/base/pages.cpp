@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -54,6 +55,13 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 
 Pages::~Pages() {
   if (!mapped_.empty() && ::getpid() == owner_) ::munmap(mapped_.data(), mapped_.size());
+}
+
+bool try_copy(const uint8_t* from, MutableByteView to) {
+  const iovec source{const_cast<uint8_t*>(from), to.size()};
+  const iovec target{to.data(), to.size()};
+  return ::process_vm_readv(::getpid(), &target, 1, &source, 1, 0) ==
+         static_cast<ssize_t>(to.size());
 }
 
 }  // namespace pulse

@@ -30,4 +30,8 @@ class Pages {
   pid_t owner_;
 };
 
+// Copies memory of this process that its owner may be freeing. False, where a plain read could
+// crash, if any of it is not mapped, or if the system forbids the call.
+bool try_copy(const uint8_t* from, MutableByteView to);
+
 }  // namespace pulse

@@ -11,9 +11,9 @@ std::shared_ptr<Gpu> Gpu::make(const Device& device) {
 
 std::unique_ptr<Queue> Gpu::take_queue() {
   constexpr size_t kMostQueues = 16;
-  constexpr uint64_t kLeftForTheCaller = kGiB;
+
   std::unique_lock lock(mutex_);
-  if (idle_.empty() && queues_ < kMostQueues && device_.free_bytes() > kLeftForTheCaller) {
+  if (idle_.empty() && queues_ < kMostQueues && can_spare(0)) {
     if (std::unique_ptr<Queue> queue = Queue::make(*this, device_)) {
       ++queues_;
       return queue;

@@ -16,6 +16,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   [[nodiscard]] const Device& device() const { return device_; }
 
+  // Whether that much can be taken for good, and still leave the caller room to work.
+  [[nodiscard]] bool can_spare(uint64_t bytes) const { return device_.free_bytes() > bytes + kGiB; }
+
   // Lends a queue, and waits for its work, even after a throw. It may first wait for another
   // thread's, so `work` must not ask this GPU for a second.
   void with_queue(const std::function<void(Queue&)>& work);

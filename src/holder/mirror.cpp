@@ -167,7 +167,8 @@ void Mirror::drop_unused_blocks() {
 std::shared_ptr<Mirror::Block> Mirror::new_block(uint64_t bytes, cuda::Gpu* gpu) {
   const uint64_t number = next_block_++;
   if (gpu != nullptr) {
-    std::optional<cuda::DeviceMemory> memory = gpu->device().allocate(bytes);
+    std::optional<cuda::DeviceMemory> memory =
+        gpu->can_spare(bytes) ? gpu->device().allocate(bytes) : std::nullopt;
     if (!memory) return nullptr;
     return std::make_shared<Block>(
         Block{{}, number, {}, gpu->shared_from_this(), *std::move(memory), bytes});

@@ -82,9 +82,9 @@ class ReadyPatch {
     writer_.emplace(decoded_, replay_.chain().links().back().index->target.weights, model, run);
   }
 
-  void write() const {
+  void write(bool check_again) const {
     try {
-      writer_->write(false);
+      writer_->write(check_again);
     } catch (const Error& error) {
       if (error.code() != Code::kWrongBase) throw;
       fail(Code::kWrongBase, "the weights changed between stage and commit; reload them in full");
@@ -141,11 +141,11 @@ StagedPatch::~StagedPatch() = default;
 
 void StagedPatch::commit() {
   if (!impl_) fail(Code::kInvalidArgument, "the patch has already been committed");
-  std::exchange(impl_, nullptr)->write();
+  std::exchange(impl_, nullptr)->write(false);
 }
 
-void apply(ByteView patch, const LiveModelPtr& model, const RunOptions& run) {
-  ReadyPatch(patch, model, run).write();
+void apply(ByteView patch, const LiveModelPtr& model, const RunOptions& run, bool check_again) {
+  ReadyPatch(patch, model, run).write(check_again);
 }
 
 void apply(ByteView patch, std::span<const MutableTensorView> weights, const RunOptions& run) {

@@ -1,5 +1,8 @@
 #include "patch/model_writer.h"
 
+#include <atomic>
+#include <numeric>
+
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "codec/crc64.h"
@@ -53,6 +56,10 @@ const TensorMemory& ModelWriter::memory_of(size_t destination) const {
   return model_->tensors()[destinations_.all[destination].live].memory;
 }
 
+std::string ModelWriter::name_of(size_t destination) const {
+  return quote(model_->tensors()[destinations_.all[destination].live].info.name);
+}
+
 uint64_t ModelWriter::bytes_of(size_t destination) const {
   return decoded_.layout().bytes(destinations_.all[destination].tensor);
 }
@@ -77,6 +84,8 @@ std::optional<uint64_t> ModelWriter::known_ahead(size_t destination,
   return earlier->memory_of(same).host == host ? earlier->foreseen_[same] : std::nullopt;
 }
 
+// The engine is running, and may free a tensor at any moment. One that cannot be read is left to be
+// checked in the pause.
 void ModelWriter::foresee(const std::vector<size_t>& unknown, const RunOptions& run) {
   if (unknown.empty()) return;
   const StagedChanges& staged = *decoded_.changes;
@@ -84,13 +93,19 @@ void ModelWriter::foresee(const std::vector<size_t>& unknown, const RunOptions& 
   for (const size_t destination : unknown)
     ranges.push_back({destination, 0, bytes_of(destination)});
   std::vector<Extents> found(thread_count(run.threads));
+  std::vector<Scratch> scratch(found.size());
+  std::vector<std::atomic<bool>> unreadable(whole_.size());
   for_each_batch(ranges, kCellBytes, kBatchBytes, run, "verify",
                  [&](unsigned worker, std::span<const Range> cells) {
                    StagedChanges::Reader reader(staged);
                    for (const Range& range : cells) {
                      const Destination& destination = destinations_.all[range.tensor];
-                     const ByteView bytes(memory_of(range.tensor).host + range.begin, range.size());
-                     uint64_t crc = codec::crc64_from_memory(bytes);
+                     const MutableByteView bytes = scratch[worker].take(range.size());
+                     if (!try_copy(memory_of(range.tensor).host + range.begin, bytes)) {
+                       unreadable[range.tensor] = true;
+                       continue;
+                     }
+                     uint64_t crc = codec::crc64(bytes);
                      for (const StagedChanges::Cell& cell :
                           staged.cells({destination.tensor, range.begin, range.end})) {
                        const ChangeArray list = reader.list(cell);
@@ -104,7 +119,9 @@ void ModelWriter::foresee(const std::vector<size_t>& unknown, const RunOptions& 
   Extents all = joined(found);
   sort_extents(all);
   const std::vector<uint64_t> crcs = range_crcs(all, whole_.size());
-  for (const size_t destination : unknown) foreseen_[destination] = crcs[destination];
+  for (const size_t destination : unknown) {
+    if (!unreadable[destination]) foreseen_[destination] = crcs[destination];
+  }
 }
 
 // Without CRCs of their own, tensors are judged all together, by the digest.
@@ -130,7 +147,7 @@ void ModelWriter::judge_ahead() {
     all_known = all_known && (foreseen_[i] || destinations_.all[i].original);
     if (!differs(i, foreseen_)) continue;
     if (!can_rewrite(i)) {
-      refusal_ = "tensor " + quote(model_->tensors()[destinations_.all[i].live].info.name);
+      refusal_ = "tensor " + name_of(i);
       return;
     }
     whole_[i] = true;
@@ -145,20 +162,47 @@ void ModelWriter::warn_of(const std::vector<size_t>& wrong) const {
   run_.observer.warn(fmt::format(
       "the target is not as the last update left it, in {} of its tensors, such as {}; writing "
       "those in full",
-      wrong.size(), quote(model_->tensors()[destinations_.all[wrong[0]].live].info.name)));
+      wrong.size(), name_of(wrong[0])));
 }
 
 void ModelWriter::write(bool check_again) const {
   if (refusal_) refuse(*refusal_);
   const bool surprised = scatter_ && !scatter_->write();
   Crcs crcs = foreseen_;
-  write_and_check(false, check_again || surprised, crcs);
+  bool healed = write_and_check(false, check_again || surprised, crcs);
   if (!decoded_.crcs && crcs != foreseen_ && !has_digest(crcs)) refuse("the target");
   // Aliases are copied from tensors that are known to be right by now.
-  write_and_check(true, check_again || surprised, crcs);
+  healed = write_and_check(true, check_again || surprised, crcs) || healed;
+  if (healed || copies_may_overlap()) check_at_last(crcs);
 }
 
-void ModelWriter::write_and_check(bool copies, bool check_all, Crcs& crcs) const {
+// Overlaps of tensors with strides are not known until one is written over another.
+bool ModelWriter::copies_may_overlap() const {
+  bool has_copy = false;
+  bool has_strides = false;
+  for (const Destination& destination : destinations_.all)
+    has_copy = has_copy || destination.original;
+  for (size_t i = 0; has_copy && i < whole_.size(); ++i) {
+    has_strides = has_strides || memory_of(i).access || memory_of(i).gpu.strides != nullptr;
+  }
+  return has_strides;
+}
+
+void ModelWriter::check_at_last(Crcs& crcs) const {
+  std::vector<size_t> all(whole_.size());
+  std::iota(all.begin(), all.end(), 0);
+  measure(all, crcs);
+  const auto wrong = std::ranges::find_if(all, [&](size_t i) { return differs(i, crcs); });
+  if (wrong == all.end() && (decoded_.crcs || has_digest(crcs))) return;
+  fail(
+      Code::kCorrupt,
+      "{} is wrong even after it was written: it overlaps another, something else writes to it, or "
+      "memory is faulty",
+      wrong == all.end() ? "a tensor" : "tensor " + name_of(*wrong));
+}
+
+// Returns whether any had to be written again, which is then not checked.
+bool ModelWriter::write_and_check(bool copies, bool check_all, Crcs& crcs) const {
   std::vector<size_t> whole;
   std::vector<size_t> unchecked;
   for (size_t i = 0; i < whole_.size(); ++i) {
@@ -172,22 +216,12 @@ void ModelWriter::write_and_check(bool copies, bool check_all, Crcs& crcs) const
   std::vector<size_t> wrong;
   std::ranges::copy_if(unchecked, std::back_inserter(wrong),
                        [&](size_t i) { return differs(i, crcs); });
-  const auto name_of = [&](size_t i) {
-    return quote(model_->tensors()[destinations_.all[i].live].info.name);
-  };
   for (const size_t i : wrong) {
     if (!can_rewrite(i)) refuse("tensor " + name_of(i));
   }
   warn_of(wrong);
   write_whole(wrong, copies);
-  measure(wrong, crcs);
-  for (const size_t i : wrong) {
-    if (!differs(i, crcs)) continue;
-    fail(Code::kCorrupt,
-         "tensor {} is wrong even after it was written in full: something else writes to it, or "
-         "memory is faulty",
-         name_of(i));
-  }
+  return !wrong.empty();
 }
 
 void ModelWriter::write_whole(const std::vector<size_t>& destinations, bool copies) const {

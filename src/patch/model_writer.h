@@ -31,6 +31,7 @@ class ModelWriter {
   using Crcs = std::vector<std::optional<uint64_t>>;  // By destination.
 
   [[nodiscard]] const TensorMemory& memory_of(size_t destination) const;
+  [[nodiscard]] std::string name_of(size_t destination) const;
   [[nodiscard]] uint64_t bytes_of(size_t destination) const;
   [[nodiscard]] bool can_rewrite(size_t destination) const;
   [[nodiscard]] std::optional<uint64_t> known_ahead(size_t destination,
@@ -42,7 +43,9 @@ class ModelWriter {
   void judge_ahead();
   void write_whole(const std::vector<size_t>& destinations, bool copies) const;
   void measure(const std::vector<size_t>& destinations, Crcs& crcs) const;
-  void write_and_check(bool copies, bool check_all, Crcs& crcs) const;
+  [[nodiscard]] bool write_and_check(bool copies, bool check_all, Crcs& crcs) const;
+  [[nodiscard]] bool copies_may_overlap() const;
+  void check_at_last(Crcs& crcs) const;
   void warn_of(const std::vector<size_t>& wrong) const;
 
   const Decoded& decoded_;

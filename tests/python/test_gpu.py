@@ -189,7 +189,7 @@ def test_a_full_gpu_is_slower_and_loses_nothing(base, stand_in_gpu, stream, publ
     publisher, worker = publisher_for(mirror_on_gpu=True), large(5)
     subscriber = pulse_rl.Subscriber(stream, **{"target": worker} if base == "target" else {})
     # No room for the kernels' buffers; room for them and no mirror; then none for staged changes.
-    for step, free in enumerate([0, 17 << 20, 0]):
+    for step, free in enumerate([0, 100 << 20, 0]):
         stand_in.limit_memory(free)
         assert publisher.publish(large(step)).info.full == (step == 0)
         sync(subscriber, worker)
@@ -322,6 +322,19 @@ def test_every_other_call_waits_too(gpu, later, stream, publisher_for):
         update.apply_to(state)
     devices.wait_for_device(state["w"].device)
     assert bits(state) == bits({"w": old})
+
+
+def test_diff_waits_for_the_copies_that_it_starts(stand_in_gpu):
+    events = []
+    contiguous = torch.Tensor.contiguous
+    with (
+        mock.patch.object(devices, "wait_for_device", lambda _: events.append("wait")),
+        mock.patch.object(
+            torch.Tensor, "contiguous", lambda t: events.append("copy") or contiguous(t)
+        ),
+    ):
+        pulse_rl.diff({"w": torch.ones(4, 6).T}, {"w": torch.zeros(4, 6).T})
+    assert events == ["wait", "copy", "copy", "wait"]
 
 
 @pytest.mark.parametrize("base", ["mirror", "target"])

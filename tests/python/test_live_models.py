@@ -221,6 +221,59 @@ def test_a_model_that_sleeps_through_stage_is_not_read(start):
     assert bits(run.worker) == bits(run.trainer)
 
 
+def test_a_model_that_is_freed_while_stage_reads_it_is_checked_in_the_pause(start):
+    trainer = {"w": torch.randn(20 << 20).bfloat16()}  # So large that freeing unmaps it.
+    run = start("mirror", trainer, {"w": torch.zeros_like(trainer["w"])})
+    storage, hold = run.worker["w"].untyped_storage(), target_module._hold
+
+    def hold_then_lose(allocations):
+        held = hold(allocations)
+        storage.resize_(0)
+        return held
+
+    trainer["w"][::1000] *= 2
+    with mock.patch.object(target_module, "_hold", hold_then_lose):
+        run.follow(lambda: storage.resize_(trainer["w"].nbytes))
+    assert torch.equal(run.worker["w"], trainer["w"])
+
+
+def test_a_base_whose_memory_moved_since_stage_is_not_read(start):
+    trainer = {"w": torch.randn(1 << 20).bfloat16()}
+    run = start("target", trainer, {"w": torch.zeros_like(trainer["w"])})
+    trainer["w"].view(torch.int16)[::3] ^= 1  # It comes whole, and so is decoded again.
+    run.publisher.publish(trainer).wait()
+    with run.subscriber.stage() as update:
+        run.worker["w"].share_memory_()
+        for call in (lambda: update.tensor("w"), lambda: update.apply_to(run.worker)):
+            with pytest.raises(pulse_rl.WrongBaseError, match="'w' has moved"):
+                call()
+    assert run.subscriber.version is None
+    assert sync(run.subscriber, run.worker).info.anchor is None
+    assert torch.equal(run.worker["w"], trainer["w"])
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_views_that_overlap_are_refused_once_their_tensors_part(base, device, start):
+    def pair(matrix):
+        return {"decoder": matrix.T, "encoder": matrix}
+
+    trainer = {name: view.clone() for name, view in pair(torch.randn(40, 50).bfloat16()).items()}
+    run = start(base, trainer, pair(torch.zeros(40, 50, dtype=torch.bfloat16, device=device)))
+    trainer["decoder"][3, 4] += 1
+    with pytest.raises(pulse_rl.CorruptError if base != "none" else pulse_rl.PulseError):
+        run.follow()
+    assert run.subscriber.version is None
+
+
+def test_an_inference_tensor_hides_no_write_to_another(start):
+    trainer, worker = experts("cpu", strided=False)
+    with torch.inference_mode():
+        trainer["scale"], worker["scale"] = torch.ones(3), torch.zeros(3)
+    run = start("mirror", trainer, worker)
+    run.follow(worker["frozen"].zero_)
+    assert bits(worker) == bits(trainer)
+
+
 def test_another_device_is_read_in_few_calls_and_sent_only_the_changes(another_device, start):
     trainer = {"w": torch.randn(8 << 20).bfloat16()}
     run = start("target", trainer, {"w": torch.zeros_like(trainer["w"])})

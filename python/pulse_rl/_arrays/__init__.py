@@ -1,6 +1,10 @@
 """Tensors of PyTorch and NumPy behind one interface. PyTorch is imported only if it is in use."""
 
 import sys
+from collections.abc import Hashable
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
@@ -21,16 +25,30 @@ def is_distributed_tensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+@cache
+def _torch_arrays() -> ModuleType:
+    """An import statement would cost as much as the rest of wrapping a tensor."""
+    return import_module("pulse_rl._arrays.torch_array")
+
+
 def wrap(name: str, tensor: Tensor, cast: str | None = None) -> Array:
     if is_torch_tensor(tensor):
-        from pulse_rl._arrays.torch_array import TorchArray
-
-        return TorchArray(name, tensor, cast)
+        array: Array = _torch_arrays().TorchArray(name, tensor, cast)
+        return array
     if isinstance(tensor, np.ndarray | np.generic):
         return NumpyArray(name, np.asarray(tensor), cast)
     raise InvalidArgumentError(
         f"{name!r} is a {type(tensor).__name__}, not a PyTorch tensor or a NumPy array"
     )
+
+
+def identity_of(name: str, tensor: Tensor) -> Hashable:
+    """That of `wrap(name, tensor)`, for less work."""
+    if not is_torch_tensor(tensor):
+        return wrap(name, tensor).identity()
+    _torch_arrays().check_readable(name, tensor)
+    identity: Hashable = _torch_arrays().memory_identity(tensor)
+    return identity
 
 
 def choose_framework(framework: Framework | None) -> Framework:

@@ -45,10 +45,18 @@ class BoundArrays:
             tensors.append((array.info, host, gpu, access))
         self.native = _core.Model(tensors)
         self.needs_arrays = bool(accesses)  # Whether their memory alone is not enough.
+        self.devices = {device for array in self.arrays for device in array.devices()}
+
+    def may_overlap(self) -> bool:
+        """Whether writing an array through its library could change one that C++ checks ahead."""
+        if not self.needs_arrays:
+            return False
+        storages = {id(storage): storage for storage in (a.storage() for a in self.on_host)}
+        return any(id(a.storage()) in storages for a in self.arrays if a.memory() is None)
 
 
 def checksums(arrays: Sequence[Array], gpus: Gpus, threads: int = 0) -> list[int]:
     """The CRCs that a digest is made of, each taken on its array's own device."""
-    wait_for({device for array in arrays for device in array.devices()})
     bound = BoundArrays(arrays, gpus)
+    wait_for(bound.devices)
     return _core.crcs(bound.native, threads)

@@ -1,6 +1,8 @@
 """The dtypes of safetensors, by the name that PyTorch and NumPy (with ml_dtypes) both use."""
 
 import math
+from collections.abc import Hashable
+from functools import cache
 
 from pulse_rl._errors import UnsupportedError
 from pulse_rl._records import TensorInfo
@@ -35,9 +37,14 @@ _BY_LIBRARY_NAME = {library: stored for stored, (library, _) in _DTYPES.items()}
 WIDE_FLOATS = frozenset({"F16", "BF16", "F32", "F64"})
 
 
-def stored_dtype(dtype: object, tensor_name: str) -> str:
+@cache
+def _stored_name(dtype: Hashable) -> str | None:
+    return _BY_LIBRARY_NAME.get(str(dtype).removeprefix("torch."))
+
+
+def stored_dtype(dtype: Hashable, tensor_name: str) -> str:
     """The safetensors name of a PyTorch or NumPy dtype."""
-    stored = _BY_LIBRARY_NAME.get(str(dtype).removeprefix("torch."))
+    stored = _stored_name(dtype)
     if stored is None:
         raise UnsupportedError(f"{tensor_name!r} has dtype {dtype}, which safetensors lacks")
     return stored

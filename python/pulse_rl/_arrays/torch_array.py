@@ -34,7 +34,7 @@ def memory_identity(tensor: torch.Tensor) -> Hashable:
 
 class TorchArray(Array):
     def __init__(self, name: str, tensor: torch.Tensor, cast: str | None) -> None:
-        _check_readable(name, tensor)
+        check_readable(name, tensor)
         own = stored_dtype(tensor.dtype, name)
         super().__init__(TensorInfo(name, cast or own, stored_shape(tuple(tensor.shape), own)))
         self._tensor = tensor.detach()
@@ -139,7 +139,7 @@ def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return axes
 
 
-def _check_readable(name: str, tensor: torch.Tensor) -> None:
+def check_readable(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise InvalidArgumentError(f"{name!r} is on the meta device; load or onload it first")
     if hasattr(tensor, "ds_id"):

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
-from pulse_rl._arrays import is_distributed_tensor, is_torch_tensor, wrap
+from pulse_rl._arrays import identity_of, is_distributed_tensor, is_torch_tensor, wrap
 from pulse_rl._arrays.dtypes import stored_dtype, stored_shape
 from pulse_rl._records import Tensor, TensorInfo
 
@@ -34,7 +35,7 @@ class Weight:
     def inputs(self) -> tuple[Tensor, ...]:
         return self.value.inputs if isinstance(self.value, Derived) else (self.value,)
 
-    @property
+    @cached_property
     def info(self) -> TensorInfo:
         value = self.value
         if not isinstance(value, Derived) and not is_torch_tensor(value):
@@ -46,7 +47,7 @@ class Weight:
         """Equal for tied weights."""
         if isinstance(self.value, Derived) or is_distributed_tensor(self.value):
             return id(self.value)
-        return wrap(self.name, self.value).identity()
+        return identity_of(self.name, self.value)
 
 
 @dataclass

@@ -7,7 +7,7 @@ tensor is visited once, and what is read of it is compared at once and not kept.
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, eq, is_
 from typing import Any
 
@@ -35,12 +35,13 @@ class Snapshot:
         tensors = list(compress(values, used))
         self._is_numpy = isinstance(tensors[0], np.ndarray)
         self._arrays = list(map(weakref.ref, tensors)) if self._is_numpy else []
+        if self._is_numpy:
+            return
         # PyTorch counts the writes to every tensor but those made in inference mode.
-        self._counts_writes = not self._is_numpy and not any(t.is_inference() for t in tensors)
-        self._forms = [] if self._is_numpy else list(_facts(tensors, _FORM))
-        self._forms_and_writes = (
-            list(_facts(tensors, _FORM_AND_WRITES)) if self._counts_writes else []
-        )
+        self._uncounted = [tensor.is_inference() for tensor in tensors]
+        self._counted = [not uncounted for uncounted in self._uncounted]
+        self._forms = list(_facts(tensors, _FORM))
+        self._forms_and_writes = list(self._read_with_writes(tensors))
 
     @classmethod
     def take(cls, target: object, arrays: Iterable[Array]) -> "Snapshot | None":
@@ -69,17 +70,20 @@ class Snapshot:
         if self._is_numpy:
             return all(map(is_, tensors, map(weakref.ref.__call__, self._arrays))), False
         try:
-            if self._counts_writes and all(
-                map(eq, _facts(tensors, _FORM_AND_WRITES), self._forms_and_writes)
-            ):
+            if all(map(eq, self._read_with_writes(tensors), self._forms_and_writes)):
                 return True, False
             if not all(map(eq, _facts(tensors, _FORM), self._forms)):
                 return False, False
-            if self._counts_writes:
-                self._forms_and_writes = list(_facts(tensors, _FORM_AND_WRITES))
+            self._forms_and_writes = list(self._read_with_writes(tensors))
         except RuntimeError:  # A tensor was replaced by one with no memory or no count of its own.
             return False, False
-        return True, self._counts_writes
+        return True, True
+
+    def _read_with_writes(self, tensors: list[Any]) -> Iterator[object]:
+        if not any(self._uncounted):
+            return _facts(tensors, _FORM_AND_WRITES)
+        counted, rest = (list(compress(tensors, mask)) for mask in (self._counted, self._uncounted))
+        return chain(_facts(counted, _FORM_AND_WRITES), _facts(rest, _FORM))
 
 
 def _walk(target: Any) -> tuple[list[Hashable], list[Any]]:

@@ -4,13 +4,16 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
 
 from pulse_rl import _core
 from pulse_rl._arrays import is_distributed_tensor, wrap
 from pulse_rl._arrays.array import Array
 from pulse_rl._arrays.bound import BoundArrays
 from pulse_rl._arrays.devices import Gpus, wait_for
-from pulse_rl._errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError, WrongBaseError
 from pulse_rl._model.source import has_fixed_names, target_layouts
 from pulse_rl._model.weight import Derived, Weight
 from pulse_rl._receive.snapshot import Snapshot
@@ -46,16 +49,33 @@ def weights_for(
     return tried[0]
 
 
+class _Allocation:
+    """An array's memory, which this does not keep alive. PyTorch can also move it in place."""
+
+    def __init__(self, array: Array) -> None:
+        self._storage = weakref.ref(array.storage())
+        self._extent = self._extent_of(array.storage())
+
+    def hold(self) -> object | None:
+        """Its storage, or None if the memory has been freed or moved."""
+        storage = self._storage()
+        return storage if storage is not None and self._extent_of(storage) == self._extent else None
+
+    @staticmethod
+    def _extent_of(storage: Any) -> object:
+        return None if isinstance(storage, np.ndarray) else (storage.data_ptr(), storage.nbytes())
+
+
 class _Binding:
     """What is remembered of a model. It keeps none of it alive, so the engine can free it."""
 
     def __init__(self, target: Weights, bound: BoundArrays) -> None:
         self.native = bound.native
-        self.devices = {device for array in bound.arrays for device in array.devices()}
+        self.devices = bound.devices
+        self.allocations = {array.info.name: _Allocation(array) for array in bound.arrays}
+        self.on_host = [self.allocations[array.info.name] for array in bound.on_host]
         self._reusable = not bound.needs_arrays and has_fixed_names(target)
         self._snapshot = Snapshot.take(target, bound.arrays)
-        self._on_host = [(weakref.ref(a.storage()), _extent(a.storage())) for a in bound.on_host]
-        self._everywhere = [weakref.ref(array.storage()) for array in bound.arrays]
 
     def compare(self, target: Weights) -> tuple[bool, bool]:
         """Whether `native` serves for `target`, and whether that may have been touched since."""
@@ -64,23 +84,10 @@ class _Binding:
         same, written = self._snapshot.compare(target)
         return same and self._reusable, written or not same
 
-    def hold_host_memory(self) -> list[object] | None:
-        """None if some of it has been freed or moved."""
-        held = [reference() for reference, _ in self._on_host]
-        found = (None if storage is None else _extent(storage) for storage in held)
-        return (
-            held
-            if all(e == known for e, (_, known) in zip(found, self._on_host, strict=True))
-            else None
-        )
 
-    def hold_all_memory(self) -> list[object]:
-        return [reference() for reference in self._everywhere]
-
-
-def _extent(storage: object) -> object:
-    """PyTorch can resize a storage in place."""
-    return (storage.data_ptr(), len(storage)) if hasattr(storage, "data_ptr") else ()  # type: ignore[arg-type]
+def _hold(allocations: Iterable[_Allocation]) -> list[object] | None:
+    storages = [allocation.hold() for allocation in allocations]
+    return None if any(storage is None for storage in storages) else storages
 
 
 class Target:
@@ -103,7 +110,7 @@ class Target:
         update = stage_on(None) if self._base is None else self._stage_on_base(self._base, stage_on)
         if update is not None and self._binding is not None:
             if self._base is None:
-                self._held = self._binding.hold_host_memory()
+                self._held = _hold(self._binding.on_host)
             if self._held is not None:
                 update.prepare(self._binding.native, cancel)
         return update
@@ -122,12 +129,24 @@ class Target:
                 # The version may be under the names of another of the target's layouts.
                 with suppress(InvalidArgumentError):
                     return update.write(self._binding.native, touched)
+            self.check_base_is_in_place()
             bound = self._bind(weights_for(target, layout, aliases).values())
             binding = _Binding(target, bound)
             wait_for(binding.devices)
-            update.write(bound.native, touched)
+            update.write(bound.native, touched or bound.may_overlap())
             self._binding = binding
             return None
+
+    def check_base_is_in_place(self, names: Iterable[str] | None = None) -> None:
+        """Must come before the update decodes the base's tensors again, by default all of them."""
+        if self._base is None or self._binding is None:
+            return
+        allocations = self._binding.allocations
+        for name in allocations if names is None else names:
+            if name in allocations and allocations[name].hold() is None:
+                raise WrongBaseError(
+                    f"the memory of {name!r} has moved since it was staged; stage again"
+                )
 
     def end_update(self) -> None:
         self._held = None
@@ -146,7 +165,7 @@ class Target:
         self, base: Weights, stage_on: Callable[[_core.Model], _core.Update | None]
     ) -> _core.Update | None:
         if self._binding is not None and self._binding.compare(base)[0]:
-            self._held = self._binding.hold_all_memory()
+            self._held = _hold(self._binding.allocations.values())
             wait_for(self._binding.devices)
             with suppress(InvalidArgumentError):
                 return stage_on(self._binding.native)

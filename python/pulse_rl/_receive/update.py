@@ -10,7 +10,7 @@ import numpy as np
 from pulse_rl import _core
 from pulse_rl._arrays import choose_framework, from_bytes, library_shape
 from pulse_rl._arrays.dtypes import byte_size
-from pulse_rl._errors import InvalidArgumentError, NotFoundError
+from pulse_rl._errors import InvalidArgumentError, NotFoundError, WrongBaseError
 from pulse_rl._receive.target import Target
 from pulse_rl._records import (
     Arrival,
@@ -68,8 +68,12 @@ class Update:
         changed is written in full, or, by a subscriber with no mirror, refused with WrongBaseError:
         then stage again.
         """
-        with self._use() as (_, native):
-            self._target.write(native, self.layout, self.aliases, target)
+        with self._use() as (subscriber, native):
+            try:
+                self._target.write(native, self.layout, self.aliases, target)
+            except WrongBaseError:
+                subscriber.invalidate()
+                raise
             self._committed = True
 
     def tensors(
@@ -173,6 +177,8 @@ class Update:
         info = self.layout[index]
         data = np.empty(byte_size(info), np.uint8)
         with self._use() as (_, native):
+            tied = (alias for alias, stored in self.aliases.items() if stored == info.name)
+            self._target.check_base_is_in_place([info.name, *tied])
             native.read(index, 0, data)
         tensor = from_bytes(data, info.dtype, framework)
         return WholeTensor(info.name, tensor.reshape(library_shape(info)))
