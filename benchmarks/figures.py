@@ -64,7 +64,7 @@ class MemoryWatch:
     def __init__(
         self, process: int | str = "self", start: int | None = None, less: Callable[[], int] = int
     ) -> None:
-        self._measure = lambda: anonymous_memory(process) - less()
+        self._measure: Callable[[], int] = lambda: anonymous_memory(process) - less()
         if start is None:
             start = self._measure() if process == "self" else 0
         self._start = self._peak = start

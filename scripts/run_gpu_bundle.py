@@ -39,9 +39,8 @@ def steps(has_gpu: bool, gigabytes: str | None) -> list[Step]:
     few = [*PYTEST, "tests/python/test_gpu.py", "-k", "real_gpu and are_the_cpus and context"]
     sanitizer = shutil.which("compute-sanitizer") if has_gpu else None
     if sanitizer is None:
-        print(
-            f"compute-sanitizer is left out: {'it is not on PATH' if has_gpu else 'there is no GPU'}."
-        )
+        reason = "it is not on PATH" if has_gpu else "there is no GPU"
+        print(f"compute-sanitizer is left out: {reason}.")
     sanitized = [
         Step(
             f"compute-sanitizer, {tool}",

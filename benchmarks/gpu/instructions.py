@@ -2,8 +2,8 @@
 
     python benchmarks/gpu/instructions.py
 
-A count is of one thread's code, with the loop over changes taken once. At 1% changed it runs once or
-twice.
+A count is of one thread's code, with the loop over changes taken once. At 1% changed it runs once
+or twice.
 """
 
 import re

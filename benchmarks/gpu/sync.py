@@ -3,8 +3,8 @@
     python benchmarks/gpu/sync.py [--gigabytes 14] [--steps 5] [--folder DIR]
 
 The weights are random, and at each step about 1% of them, mostly the small ones, move to the next
-value. Each side runs in a process of its own. Bytes over the bus are counted by the stand-in for the
-driver. With no GPU everything runs on that, and no time is reported. The exit status is 1 if a
+value. Each side runs in a process of its own. Bytes over the bus are counted by the stand-in for
+the driver. With no GPU everything runs on that, and no time is reported. The exit status is 1 if a
 target is missed.
 """
 
@@ -78,7 +78,6 @@ class HostMemory:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._less = lambda: 0 if backend.real else backend.counters().allocated
         self._start = anonymous_memory() - self._less()
         self.peak = 0
 
@@ -88,6 +87,9 @@ class HostMemory:
         seconds = self._backend.seconds(call)
         self.peak = max(self.peak, watch.stop())
         return seconds
+
+    def _less(self) -> int:
+        return 0 if self._backend.real else int(self._backend.counters().allocated)
 
 
 def bus_bytes(backend: Backend) -> int:

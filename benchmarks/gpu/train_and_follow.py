@@ -1,9 +1,9 @@
-"""Trains a randomly initialised Llama on a GPU, while a second process follows it into its own model.
+"""Trains a randomly initialised Llama on a GPU, while a second process follows it.
 
     python benchmarks/gpu/train_and_follow.py
 
-At every version the worker's logits must be the trainer's, bit for bit. With no GPU, a smaller model
-runs on the stand-in.
+At every version the worker's logits must be the trainer's, bit for bit. With no GPU, a smaller
+model runs on the stand-in.
 """
 
 import hashlib
@@ -81,7 +81,8 @@ def main() -> int:
             last = pulse_rl.log(stream)[-1]
         print(
             f"mirror_on_gpu={mirror_on_gpu}, base {base!r}: the same logits at {STEPS} versions. "
-            f"The last changed {last.share_changed:.2%} of {last.dense_bytes:,} bytes, in {last.bytes:,}.",
+            f"The last changed {last.share_changed:.2%} of {last.dense_bytes:,} bytes, "
+            f"in {last.bytes:,}.",
             flush=True,
         )
     return 0

@@ -59,7 +59,9 @@ class TorchArray(Array):
         if self._converts or len(axes) > (_core.MAX_GPU_AXES if strided else 0):
             return None
         gpu = self.gpu(gpus)
-        return gpu and _core.GpuMemory(gpu, devices.cuda_address(self._tensor), axes)
+        if gpu is None:
+            return None
+        return _core.GpuMemory(gpu, devices.cuda_address(self._tensor), axes)
 
     def devices(self) -> set[torch.device]:
         return {self._tensor.device}

@@ -16,6 +16,7 @@ from pulse_rl._arrays.array import Array, HostBytes, Memory
 from pulse_rl._arrays.staging import Staging
 from pulse_rl._arrays.torch_array import memory_identity
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
+from pulse_rl._loco.state import digest_of
 
 Slice = tuple[int, int, int]  # A tensor, and a range of its elements.
 
@@ -142,7 +143,7 @@ class Parameters:
                 array.read(first, piece)
             else:
                 piece = memory[first : first + size]
-            pieces.update(_core.digest([(("piece", "U8", [size]), piece)], self._threads).encode())
+            pieces.update(digest_of({"piece": piece}, self._threads).encode())
         return pieces.hexdigest()[:16]
 
     def _wrapped(self) -> list[Array]:

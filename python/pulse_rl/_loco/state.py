@@ -43,7 +43,7 @@ def buffers_of(replica: _core.LocoReplica, infos: Sequence[TensorInfo]) -> dict[
     }
 
 
-def digest_of(tensors: Tensors, threads: int) -> str:
+def digest_of(tensors: Mapping[str, object], threads: int) -> str:
     arrays = [wrap(name, tensor) for name, tensor in tensors.items()]
     crcs = checksums(arrays, Gpus(), threads)
     return _core.digest([(array.info, crc) for array, crc in zip(arrays, crcs, strict=True)])

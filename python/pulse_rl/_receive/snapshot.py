@@ -45,7 +45,7 @@ class Snapshot:
 
     @classmethod
     def take(cls, target: object, arrays: Iterable[Array]) -> "Snapshot | None":
-        """None unless the target is a module or dict, whose tensors of one library hold `arrays`."""
+        """None unless the target is a module or dict whose tensors of one library hold `arrays`."""
         if not is_module(target) and not isinstance(target, Mapping):
             return None
         names, values = _walk(target)

@@ -82,8 +82,8 @@ class Subscriber:
         timeout: float | None = None,
     ) -> Update:
         """Waits for the chosen version, or for any newer than the last committed, then downloads
-        and verifies it. It writes to no model, and ends the previous update. It reads the target, or
-        else a model in host memory that the last update was applied to.
+        and verifies it. It writes to no model, and ends the previous update. It reads the target,
+        or else a model in host memory that the last update was applied to.
 
         Raises TimedOutError if none appears within `timeout` seconds; 0 looks once.
         """
