@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -153,9 +154,9 @@ std::shared_ptr<const MemoryWeights> match_for_reading(const LayoutPtr& layout,
   refuse_if_any(names.problems);
   std::vector<TensorMemory> memory(layout->tensors().size());
   // Backwards, so that a stored name wins over its aliases.
-  for (auto known = names.known.rbegin(); known != names.known.rend(); ++known) {
-    memory[known->tensor] = model.tensors()[known->live].memory;
-  }
+  std::for_each(names.known.rbegin(), names.known.rend(), [&](const auto& known) {
+    memory[known.tensor] = model.tensors()[known.live].memory;
+  });
   return std::make_shared<const MemoryWeights>(layout, std::move(memory));
 }
 

@@ -42,9 +42,9 @@ def publish_from_two_ranks(stream, key, versions, anchor_at):
                 cut = len(data) // shape[0]
                 begin, end = (cut, len(data)) if rank else (0, cut)
                 own = np.frombuffer(data[begin:end], np.uint8)
-                pieces.append((((name, dtype, shape), begin, end), begin, own))
+                pieces.append((((name, dtype, shape), begin, end), begin, len(own), own, None))
             version = _core.VersionOptions(step, {}, step == anchor_at, False)
-            draft = publisher.begin(version, [shard for shard, _, _ in pieces], cancel)
+            draft = publisher.begin(version, [shard for shard, *_ in pieces], cancel)
             draft.add(pieces)
             draft.finish({"tied": "bf16"}, {"config.json": b"{}\n"}, "model")
             publisher.flush(cancel)
@@ -70,5 +70,6 @@ def _publisher(stream, key, collective):
         max_pending=2,
         skip_when_behind=False,
         collective=collective,
+        mirror_on_gpu=False,
         threads=1,
     )

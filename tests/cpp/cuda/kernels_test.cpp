@@ -11,7 +11,7 @@ namespace {
 constexpr std::array kCodecs{Codec::kContext, Codec::kValues, Codec::kValuesLz4, Codec::kDense};
 
 // Exponents come from a band, with some zeros and strays, so that windows and classes vary.
-Tensor trained_tensor(TensorInfo info, std::mt19937_64& random) {
+Tensor trained_tensor(const TensorInfo& info, std::mt19937_64& random) {
   Tensor tensor{info, random_bytes(info.bytes(), random())};
   const LaneFormat format = lane_format(info.dtype);
   const uint32_t count = codec::exponent_count(format);
