@@ -186,8 +186,16 @@ __device__ __forceinline__ void scan_lanes(const Launch& launch, const ChunkItem
       [](uint32_t, Lane) { return 0U; });
 }
 
+// Four blocks on a multiprocessor leave a thread 128 registers. From sm_100 the scan needs more.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kScanBlocks = 3;
+#else
+constexpr int kScanBlocks = 4;
+#endif
+
 // Lists a chunk with an exponent by place and with ranks, and any other by ascending lane.
-extern "C" __global__ void __launch_bounds__(kSectionThreads, 4) scan_chunks(Launch launch) {
+extern "C" __global__ void __launch_bounds__(kSectionThreads, kScanBlocks)
+    scan_chunks(Launch launch) {
   __shared__ ClassIndex classes;
   __shared__ ChangeIndex changes;
   const ChunkItem chunk = at<const ChunkItem>(launch.items)[blockIdx.x];
