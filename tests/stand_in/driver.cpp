@@ -176,8 +176,8 @@ int cuModuleLoadData(void** module, const void* image) {
   });
 }
 
-int cuModuleGetFunction(const void** function, void* /*module*/, const char* name) {
-  *function = find_kernel(name);
+int cuModuleGetFunction(void** function, void* /*module*/, const char* name) {
+  *function = const_cast<Kernel*>(find_kernel(name));
   return serve(__func__, [&] { return *function != nullptr ? 0 : kNotFound; });
 }
 
@@ -284,7 +284,7 @@ int cuMemcpyDtoHAsync_v2(void* to, uint64_t device, size_t bytes, void* stream) 
   });
 }
 
-int cuLaunchKernel(const void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** arguments, void** extra) {
   const Kernel& kernel = *static_cast<const Kernel*>(function);
