@@ -126,7 +126,8 @@ def _contiguous(weight: Weight, gpus: Gpus) -> Array:
     space.load(weight.inputs)
     tensor = space.whole(weight.value)
     array = wrap(weight.name, tensor)
-    if array.memory() is not None or array.gpu_memory(gpus, strided=False) is not None:
+    host, gpu = array.in_place(gpus, strided=False)
+    if host is not None or gpu is not None:
         return array
     if array.gpu(gpus) is not None:
         return wrap(weight.name, tensor.resolve_conj().resolve_neg().contiguous())

@@ -41,6 +41,13 @@ class Array(ABC):
         """The bytes in place, if such a GPU has them as they are."""
         return None
 
+    def in_place(
+        self, gpus: Gpus, strided: bool = True
+    ) -> tuple[Memory | None, _core.GpuMemory | None]:
+        """Where C++ can reach the bytes: on the host, on a GPU, or neither."""
+        host = self.memory()
+        return host, self.gpu_memory(gpus, strided) if host is None else None
+
     def devices(self) -> set[Any]:
         """The PyTorch device that holds the tensor, if any."""
         return set()

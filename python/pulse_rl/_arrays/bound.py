@@ -35,8 +35,7 @@ class BoundArrays:
         accesses: dict[Hashable, Access] = {}
         tensors = []
         for array in self.arrays:
-            host = array.memory()
-            gpu = array.gpu_memory(gpus) if host is None else None
+            host, gpu = array.in_place(gpus)
             access = None
             if host is not None:
                 self.on_host.append(array)

@@ -50,8 +50,7 @@ class Feeder:
         self._in_place = []
 
     def _add_in_place(self, array: Array, shard: tuple[TensorInfo, int, int]) -> bool:
-        host = array.memory()
-        gpu = array.gpu_memory(self._gpus, strided=False) if host is None else None
+        host, gpu = array.in_place(self._gpus, strided=False)
         if host is None and gpu is None:
             return False
         self._pieces.append((shard, shard[1], array.nbytes, host, gpu))
