@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors.torch import load
 
 import pulse_rl
 
-from .policy import random_weights, same_bits
+from .policy import random_weights, same_bits, save_checkpoint
 
 BAD_REPLIES = {
     "an error": (503, {"error": "overloaded"}),
@@ -28,9 +29,9 @@ BAD_REPLIES = {
 class MockEngine:
     """Each route is the method of its name. `calls` lists the POSTs that may change it."""
 
-    base_model = "base"
-
     def __init__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self.started_on(random_weights(seed=0))
         self.calls = []
         self.requests = []  # The route of every request, with the client's port.
         self.keys = {}
@@ -72,6 +73,11 @@ class MockEngine:
     def __exit__(self, *_):
         self._http.shutdown()
         self._http.server_close()
+        self._folder.cleanup()
+
+    def started_on(self, weights):
+        """Sets the checkpoint that a follower compares each version's tensors with."""
+        self.base_model = str(save_checkpoint(Path(self._folder.name), dict(weights)))
 
     def restart(self):
         self.weights, self.label, self.paused, self.cached = {}, "default", False, False
