@@ -16,6 +16,7 @@ from pulse_rl._publish.publisher import Publisher
 from pulse_rl._receive.puller import Puller
 from pulse_rl._records import VersionInfo
 from pulse_rl._retries import Retries
+from pulse_rl.integrations._reader_flags import READER_FLAGS, add_reader_flags, reader_keywords
 from pulse_rl.integrations._relay.folders import STEP, StepFolders
 from pulse_rl.integrations._relay.receiving import FolderReceiver
 from pulse_rl.integrations._relay.sending import FolderSender, UnloadableError
@@ -30,8 +31,8 @@ EXAMPLES = {
     ),
 }
 _SENDING_FLAGS = ("key", "state", "gc")
-_RECEIVING_FLAGS = ("trust", "stream_id", "accept_new_stream", "seed", "keep")
-_DEFAULT_KEEP = 3
+_RECEIVING_FLAGS = (*READER_FLAGS, "keep")
+_KEEP = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,18 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("when publishing").add_argument
     add("--key", metavar="FILE", help="sign with this key")
     add("--state", metavar="DIR", help="keep the mirror here (default: in memory)")
-    add("--gc", action="store_true", default=None, help="delete what the stream does not keep")
-    add = parser.add_argument_group("when receiving").add_argument
-    add("--trust", action="append", metavar="FILE", help="accept only what this public key signed")
-    add("--stream-id", metavar="ID", help="accept only this stream")
-    add(
-        "--accept-new-stream",
-        action="store_true",
-        default=None,
-        help="follow a stream that was recreated",
-    )
-    add("--seed", metavar="CHECKPOINT", help="start from this copy of some version")
-    add("--keep", type=int, metavar="N", help=f"steps to keep (default: {_DEFAULT_KEEP})")
+    add("--gc", action="store_true", help="delete what the stream does not keep")
+    receiving = parser.add_argument_group("when receiving")
+    add_reader_flags(receiving)
+    receiving.add_argument("--keep", type=int, metavar="N", help=f"steps kept (default: {_KEEP})")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     if sends == (STEP in args.target):
         raise InvalidArgumentError(f"exactly one of SOURCE and TARGET must have {STEP} in it")
     for flag in _RECEIVING_FLAGS if sends else _SENDING_FLAGS:
-        if getattr(args, flag) is not None:
+        if (given := getattr(args, flag)) is not None and given is not False:
             role = "receiving" if sends else "publishing"
             raise InvalidArgumentError(f"--{flag.replace('_', '-')} is only for {role}")
     if not 0 < args.poll < 86400:
@@ -89,7 +82,7 @@ def _send(args: argparse.Namespace) -> NoReturn:
     if args.marker is None:
         raise InvalidArgumentError("give --marker, the file that is written after the weights")
     folders = StepFolders(args.source, args.marker)
-    options = {"key": args.key, "state": args.state, "collect_garbage": bool(args.gc)}
+    options = {"key": args.key, "state": args.state, "collect_garbage": args.gc}
     with Publisher(args.target, **options) as publisher:
         sender = FolderSender(folders, args.target, publisher)
 
@@ -107,15 +100,8 @@ def _send(args: argparse.Namespace) -> NoReturn:
 
 def _receive(args: argparse.Namespace) -> NoReturn:
     folders = StepFolders(args.target, args.marker)
-    open_puller = partial(
-        Puller,
-        args.source,
-        trust=args.trust,
-        stream_id=args.stream_id,
-        accept_new_stream=bool(args.accept_new_stream),
-        seed=args.seed,
-    )
-    keep, has_worked = _DEFAULT_KEEP if args.keep is None else args.keep, False
+    open_puller = partial(Puller, args.source, **reader_keywords(args))
+    keep, has_worked = _KEEP if args.keep is None else args.keep, False
     with closing(FolderReceiver(folders, keep, open_puller)) as receiver:
 
         def look() -> None:
