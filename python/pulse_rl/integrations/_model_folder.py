@@ -15,10 +15,14 @@ _MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 def find_model(model: str) -> Path | None:
     """The folder of what a server calls its model: a path, or a name in the Hugging Face cache."""
-    home = os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface"
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"))
+    setting = os.environ.get
+    home = setting("HF_HOME") or Path(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    hub = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    cache = Path(hub).expanduser()
     snapshots = (cache / f"models--{model.replace('/', '--')}" / "snapshots").glob("*")
-    folders = [Path(model), *sorted(snapshots, key=os.path.getmtime, reverse=True)]
+    # A later revision may have been fetched only for its config or tokenizer.
+    ranked = sorted(snapshots, key=lambda s: (any(s.glob("*.safetensors")), s.stat().st_mtime))
+    folders = [Path(model), *reversed(ranked)]
     return next((each for each in folders if os.access(each / "config.json", os.R_OK)), None)
 
 
