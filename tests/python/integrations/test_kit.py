@@ -144,10 +144,12 @@ def test_a_rank_that_does_not_send_only_drains(sender_for, stream):
 
 
 def test_wait_returns_once_every_server_serves_the_version(sender_for, engine, stream, tmp_path):
+    engine.started_on(one_tensor())
     with (
         MockVllm() as late,
         running(Follower(stream, engine.url, folder=tmp_path / "a", poll=0.01)),
     ):
+        late.started_on(one_tensor())
         sender = sender_for(servers=[engine.url, late.url])
         sender.publish(one_tensor())
         wait_until_served(engine.url, 0)

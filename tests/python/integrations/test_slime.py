@@ -179,6 +179,7 @@ def test_hosts_accept_only_the_trusted_key(args, weights, tmp_path):
 def test_external_engines_are_left_to_their_followers(framework, args, weights, tmp_path):
     del args.pulse["folder"]
     with MockSglang() as server:
+        server.started_on(weights)
         args.rollout_external = True
         args.rollout_external_engine_addrs = [server.url.removeprefix("http://")]
         updater, engine = start_actor(framework, args, weights), Engine(None)
