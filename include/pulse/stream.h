@@ -32,6 +32,16 @@ struct Retention {
   bool operator==(const Retention&) const = default;
 };
 
+// How many of a version's weights are NaN or infinite.
+struct NonFinite {
+  uint64_t turned = 0;   // Those that became so in this version.
+  uint64_t held = 0;     // All that it has.
+  uint64_t initial = 0;  // Those that the stream has had from its start, such as masks.
+
+  [[nodiscard]] bool has_diverged() const { return held > initial; }
+  bool operator==(const NonFinite&) const = default;
+};
+
 struct VersionInfo {
   std::string stream_id;
   uint64_t version = 0;
@@ -46,7 +56,11 @@ struct VersionInfo {
   Codec codec = Codec::kContext;
   uint64_t bytes = 0;  // Stored for this version, without any anchor.
   ChangeCounts counts;
-  Retention retention;  // The policy of the stream, as of this version.
+  Retention retention;                  // The policy of the stream, as of this version.
+  std::optional<NonFinite> non_finite;  // Empty if its publisher did not count them.
+  std::optional<uint64_t> reverts_to;   // The earlier version whose weights `revert` put back.
+  std::string base;  // Names the stream's base model, as in hf://ORG/NAME@COMMIT. Empty if none.
+  bool on_base = false;  // It is `full`, and stored as a patch on that model.
 };
 
 // Chooses a version. Set at most one field. With none set, it chooses the newest version.
@@ -65,7 +79,8 @@ struct LogEntry {
   VersionInfo info;
   std::optional<uint64_t> anchor_bytes;  // If an anchor was recorded for it.
   std::vector<std::string> pins;         // Empty on a store that cannot list.
-  bool retired = false;  // Garbage collection has removed what is needed to restore it.
+  bool retired = false;         // Garbage collection has removed what is needed to restore it.
+  bool anchor_on_base = false;  // The anchor is a patch on the stream's base model.
 };
 
 // Calls `visit` for each version in order, or for the newest `last` of them.

@@ -9,7 +9,8 @@ struct ReaderOptions {
   // Start again from a stream that was recreated or rolled back, where that would be
   // kStreamReplaced.
   bool accept_new_stream = false;
-  // A local copy of some version's weights, to start from in place of an anchor.
+  // Weights to start from: a checkpoint or hf://ORG/NAME[@REVISION], with tensors of the stream's
+  // base model or of some version. For a fork, it may be the stream that it was forked from.
   std::filesystem::path seed;
   unsigned threads = 0;
   Observer observer;

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "store/key.h"
+#include "stream/neighbours.h"
 
 namespace pulse {
 namespace {
@@ -26,7 +27,10 @@ Stream::Stream(const std::string& location, unsigned transfers) {
   if (transfers == 0 || transfers > kMostTransfers) {
     fail(Code::kInvalidArgument, "the number of transfers must be 1 to {}", kMostTransfers);
   }
-  access_ = std::make_shared<const StreamAccess>(StreamAccess{open_store(location), transfers});
+  access_ =
+      std::make_shared<const StreamAccess>(StreamAccess{.store = open_store(location),
+                                                        .transfers = transfers,
+                                                        .open_neighbour = neighbours_of(location)});
 }
 
 std::string Stream::describe() const { return access_->store->describe(); }

@@ -24,6 +24,9 @@ struct StreamAccess {
   // For simulations: a background job runs only when it is waited for, on the thread that waits.
   bool deferred = false;
   std::shared_ptr<Timer> timer = steady_timer();
+  // Opens the store with this name in the same folder or prefix, where a fork looks for its
+  // parent. It is empty if the stream's location has no neighbours.
+  std::function<std::shared_ptr<Store>(const std::string& name)> open_neighbour;
 
   [[nodiscard]] unsigned workers(unsigned wanted) const { return deferred ? 0 : wanted; }
 };
