@@ -15,6 +15,10 @@ class Stream {
   explicit Stream(const std::string& location, unsigned transfers = 8);
   explicit Stream(std::shared_ptr<const StreamAccess> access) : access_(std::move(access)) {}
 
+  // One stream that is kept in several places, for reading. The first that works and is up to date
+  // is used, and the observer hears of each switch.
+  static Stream of_replicas(const std::vector<Stream>& places, const Observer& observer = {});
+
   [[nodiscard]] std::string describe() const;
   [[nodiscard]] const StreamAccess& access() const { return *access_; }
 
@@ -115,7 +119,8 @@ struct GcOptions {
   std::optional<uint64_t> keep_versions;
   bool keep_all_versions = false;
   std::optional<uint64_t> keep_anchors;
-  bool dry_run = false;  // Writes nothing and verifies nothing.
+  bool dry_run = false;               // Writes nothing and verifies nothing.
+  std::optional<uint64_t> keep_from;  // Also keeps this version and all later ones.
 };
 
 struct GcReport {
@@ -137,6 +142,10 @@ GcReport collect_garbage(const Stream& stream, const GcOptions& options = {},
 // [A-Za-z0-9._-], and does not start with a dot. Readers that trust keys accept only a signed pin.
 void pin(const Stream& stream, uint64_t version, const std::string& name,
          const std::optional<SigningKey>& key = {}, const Cancel& cancel = {});
+// As `pin`, but a name that is in use moves in one step. Returns the version that it named before.
+std::optional<uint64_t> move_pin(const Stream& stream, uint64_t version, const std::string& name,
+                                 const std::optional<SigningKey>& key = {},
+                                 const Cancel& cancel = {});
 void unpin(const Stream& stream, const std::string& name, const Cancel& cancel = {});
 
 }  // namespace pulse

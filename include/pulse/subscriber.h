@@ -4,6 +4,15 @@
 
 namespace pulse {
 
+// Where a follower tells others how it is doing. Neither place can hold it up or make it fail
+// later.
+struct Reporting {
+  std::string place;  // A folder or bucket prefix for the report that `read_status` lists.
+  std::string name;   // In that report and in the metrics. By default it starts with the host's.
+  // For Prometheus: HOST:PORT to listen on, or a file whose name ends in .prom.
+  std::string metrics;
+};
+
 struct ReaderOptions {
   Trust trust;
   // Start again from a stream that was recreated or rolled back, where that would be
@@ -14,6 +23,12 @@ struct ReaderOptions {
   std::filesystem::path seed;
   unsigned threads = 0;
   Observer observer;
+  // A pin that takes the place of the newest version, for calls that select none.
+  std::string channel;
+  // Never take a version that has NaN or infinite weights. The newest without any stands in for the
+  // newest, and a pin that names such a version counts as absent.
+  bool skip_non_finite = false;
+  Reporting reporting;
 };
 
 // A version that a reader has reached, and what reaching it took.
@@ -145,7 +160,8 @@ class Subscriber {
   Subscriber& operator=(const Subscriber&) = delete;
   ~Subscriber();
 
-  // Waits for the selected version, or with no selector for any newer than the last committed.
+  // Waits for the selected version, or with no selector for any newer than the last committed, or
+  // for the channel to move.
   // It waits out an outage of the store too. Empty if `timeout` ends either wait; 0 looks once. A
   // download goes on past it while bytes arrive, and one that is cut off resumes at the next call.
   // `target` is the model that will be written, which Base::kTarget needs, and which with any base
