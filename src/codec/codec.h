@@ -42,9 +42,23 @@ struct ChunkCrcs {
   uint64_t after = 0;
 };
 
+// How a chunk's weights that are NaN or infinite have changed.
+struct NonFiniteChange {
+  uint64_t turned = 0;      // They were finite, or are new.
+  uint64_t healed = 0;      // They are finite again.
+  bool old_unseen = false;  // Old bytes on a GPU were replaced unread, so both may be off.
+
+  void operator+=(const NonFiniteChange& more) {
+    turned += more.turned;
+    healed += more.healed;
+    old_unseen = old_unseen || more.old_unseen;
+  }
+};
+
 struct ChunkScan {
   ChunkCrcs crcs;        // `before` is 0 for a chunk with no base.
   uint32_t changed = 0;  // Elements, or bytes of a packed dtype; all of them if there is no base.
+  NonFiniteChange non_finite;
 };
 
 // Counts of the lanes in which two chunks differ, from which rewrite.h decides whether to store the

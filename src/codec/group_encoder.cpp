@@ -2,6 +2,7 @@
 #include "codec/crc64.h"
 #include "codec/group_frame.h"
 #include "codec/host_comparison.h"
+#include "codec/non_finite.h"
 #include "codec/rewrite.h"
 
 namespace pulse::codec {
@@ -15,7 +16,8 @@ class Encoder final : public GroupEncoder {
     check_chunk(dtype, before, after);
     if (before.empty()) {
       return {{0, add_dense(dtype, after, advance)},
-              static_cast<uint32_t>(after.size() / element_bytes(dtype))};
+              static_cast<uint32_t>(after.size() / element_bytes(dtype)),
+              {count_non_finite(dtype, after)}};
     }
     const std::optional<uint32_t> rewritten = rewritten_elements(dtype, before, after);
     if (!rewritten) {
@@ -23,7 +25,9 @@ class Encoder final : public GroupEncoder {
       return add({dtype, static_cast<uint32_t>(after.size())}, comparison, advance);
     }
     const uint64_t old_crc = crc64(before);
-    return {{old_crc, add_dense(dtype, after, advance)}, *rewritten};
+    // Before `add_dense`, which may overwrite the old bytes.
+    const NonFiniteChange non_finite = non_finite_change(dtype, before, after);
+    return {{old_crc, add_dense(dtype, after, advance)}, *rewritten, non_finite};
   }
 
   ChunkScan add(ChunkShape shape, Comparison& comparison, uint8_t* advance) override {
@@ -45,7 +49,8 @@ class Encoder final : public GroupEncoder {
       scatter(lane_bytes, lanes, {changes.values.data(), changes.count}, advance);
     const uint64_t flips =
         kernels().crc_of_flips(lane_bytes, shape.bytes, lanes, changes.flips.data());
-    return {{crc ^ flips, crc}, changed_elements(dtype, changes)};
+    return {
+        {crc ^ flips, crc}, changed_elements(dtype, changes), non_finite_change(dtype, changes)};
   }
 
   [[nodiscard]] bool full() const override { return frame_.full(); }
