@@ -43,6 +43,7 @@ from pulse_rl._records import (
     VersionInfo,
     WholeTensor,
 )
+from pulse_rl._stores.store import Store, check_store
 from pulse_rl._streams import collect_garbage, keygen, log, pin, unpin
 
 if _typing.TYPE_CHECKING:
@@ -89,6 +90,7 @@ __all__ = [
     "Receipt",
     "Retention",
     "SparseChange",
+    "Store",
     "StreamReplacedError",
     "Subscriber",
     "TensorInfo",
@@ -103,6 +105,7 @@ __all__ = [
     "WrongBaseError",
     "apply",
     "apply_files",
+    "check_store",
     "collect_garbage",
     "diff",
     "diff_files",
