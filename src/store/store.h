@@ -1,62 +1,16 @@
 #pragma once
 
-#include <memory>
-
 #include "base/bytes.h"
-#include "pulse/cancel.h"
+#include "pulse/store.h"
 
 // src/store holds the places that a stream's objects are kept, and is the only C++ that touches the
 // network. It knows keys and bytes, and nothing of versions or weights.
 //
-// Store is the interface, and open_store picks one of its three implementations: directory_store,
-// s3_store and http_store. http/ wraps libcurl and retries a request. aws/ adds S3's addresses,
-// credentials and signatures. doctor.h checks a store for `pulse doctor`.
+// Store, in pulse/store.h, is the interface, and open_store picks an implementation:
+// directory_store, http_store, s3_store (which also serves Google and Hugging Face), or one from
+// outside (other_stores.h). http/ wraps libcurl and retries a request. aws/ adds the addresses,
+// credentials and signatures of the S3 protocol. doctor.h and conformance.h check a store.
 namespace pulse {
-
-struct ReadOptions {
-  uint64_t max_bytes = 0;  // A larger object throws kCorrupt, without being read whole.
-  bool fresh = false;      // Bypass the caches of a CDN or NFS, which may also hold "not found".
-};
-
-struct StoredObject {
-  std::string key;
-  uint64_t bytes = 0;
-};
-
-// A flat map from keys to bytes. Keys are relative, of [A-Za-z0-9._-] with '/' between parts.
-// Threads may share a store. It retries transient faults a few times, and then throws kUnavailable.
-// kDenied means that retrying is useless. A reader never sees part of an object.
-class Store {
- public:
-  virtual ~Store() = default;
-
-  // Empty if the key is absent.
-  virtual std::optional<Bytes> get(const std::string& key, const ReadOptions& options,
-                                   const Cancel& cancel) = 0;
-  // The object's size, or empty if it is absent. Bypasses caches.
-  virtual std::optional<uint64_t> size(const std::string& key, const Cancel& cancel) = 0;
-
-  // Writes only if the key is absent. False means that it is taken, perhaps by an earlier try of
-  // this same call. After a throw the write may have landed, or may still land.
-  [[nodiscard]] virtual bool create(const std::string& key, ByteView body,
-                                    const Cancel& cancel) = 0;
-  // Writes whether or not the key exists, and marks the object as not to be cached. With
-  // `best_effort` it tries once, briefly, and never throws for a fault of the store.
-  virtual void put(const std::string& key, ByteView body, bool best_effort,
-                   const Cancel& cancel) = 0;
-  // An absent key is no error.
-  virtual void remove(const std::string& key, const Cancel& cancel) = 0;
-  // Every object at any depth under `prefix`, which is empty or ends in '/', sorted by key.
-  virtual std::vector<StoredObject> list(const std::string& prefix, const Cancel& cancel) = 0;
-
-  // If false, create, put, remove and list throw kDenied.
-  [[nodiscard]] virtual bool writable() const = 0;
-  // For messages, and to tell stores apart: the absolute path, or the URL and endpoint. No secrets.
-  [[nodiscard]] virtual std::string describe() const = 0;
-};
-
-// A folder, s3://bucket/prefix or http(s)://host/path. Makes no request and creates nothing.
-std::shared_ptr<Store> open_store(const std::string& location);
 
 // Whether the store refuses a second create of one key. Leaves one small object, `probe`.
 bool honours_create_only(Store& store, const Cancel& cancel);

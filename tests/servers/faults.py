@@ -71,6 +71,10 @@ def _requester_pays(request: Request, forward: Handler) -> Response:
     )
 
 
+def _demand_authorization(request: Request, forward: Handler) -> Response:
+    return forward(request) if "authorization" in request.headers else Response(401)
+
+
 def _redirect_reads(origin: str = "") -> Action:
     """Hugging Face's gateway, and at /cdn/ a CDN that takes no credentials and sends no ETag."""
     granted: dict[str, Request] = {}
@@ -214,6 +218,8 @@ FAULTS: dict[str, Callable[[], Action]] = {
     "refuse_checksum": _refuse_header("content-md5", 400, "InvalidArgument"),
     "requester_pays": lambda: _requester_pays,
     "refuse_payer": _refuse_header("x-amz-request-payer", 501, "NotImplemented"),
+    "demand_authorization": lambda: _demand_authorization,
+    "refuse_authorization": _refuse_header("authorization", 400, "InvalidArgument"),
     "redirect_reads": _redirect_reads,
     "redirect_reads_to_http": lambda: _redirect_reads("http://{host}"),
     "ignore_range": lambda: _ignore_range,

@@ -2,6 +2,7 @@
 
 import enum
 import http.client
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
@@ -52,6 +53,18 @@ def s3_error(status: int, code: str, message: str = "", **headers: str) -> Respo
     body = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
     named = {name.replace("_", "-"): value for name, value in headers.items()}
     return Response(status, body.encode(), {"content-type": "application/xml", **named})
+
+
+def part_of(body: bytes, wanted_range: str) -> Response:
+    """The answer to a read with this Range header, which may be empty."""
+    wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", wanted_range)
+    if not wanted:
+        return Response(200, body)
+    first, last = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
+    if first > last:
+        return Response(416, headers={"content-range": f"bytes */{len(body)}"})
+    extent = f"bytes {first}-{last}/{len(body)}"
+    return Response(206, body[first : last + 1], {"content-range": extent})
 
 
 def without(headers: dict[str, str], *names: str) -> dict[str, str]:

@@ -136,9 +136,7 @@ bool S3Client::learn_payment(const S3Call& call, const S3Reply& reply, bool paid
 
 // The address is presigned, so the request carries no credentials, and errors do not quote it.
 S3Reply S3Client::follow(const S3Call& call, const std::string& address, const Cancel& cancel) {
-  if (bucket_.url(call.key, bucket_.region).scheme == "https" && !address.starts_with("https://")) {
-    fail(Code::kDenied, "the server redirects from https:// to an address that is not");
-  }
+  check_redirect(bucket_.url(call.key, bucket_.region).text(), address);
   HttpRequest request = call.request;
   request.url = address;
   request.follow_redirects = true;

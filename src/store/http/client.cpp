@@ -16,6 +16,7 @@
 #include "store/body_listener.h"
 #include "store/http/retry.h"
 #include "store/http/system_bundle.h"
+#include "store/http/url.h"
 
 namespace pulse {
 namespace {
@@ -89,10 +90,11 @@ class Transfer {
     const char* redirect = nullptr;
     curl_easy_getinfo(easy_, CURLINFO_REDIRECT_URL, &redirect);
     if (redirect != nullptr) response_.redirect = redirect;
-    if (out_of_memory_) throw std::bad_alloc();
+    if (thrown_) std::rethrow_exception(thrown_);
     // A server may refuse an upload and hang up before it has all been sent.
     const bool refused_early = result == CURLE_SEND_ERROR && status >= 400;
-    if (result != CURLE_OK && !response_.too_long && !refused_early) fail_transfer(result);
+    const bool ended_here = response_.too_long || has_enough_;
+    if (result != CURLE_OK && !ended_here && !refused_early) fail_transfer(result);
     return std::move(response_);
   }
 
@@ -102,15 +104,11 @@ class Transfer {
     curl_easy_setopt(easy_, option, value);
   }
 
-  // Only HTTP and HTTPS, and no redirect from HTTPS to HTTP. The options that replace these two
-  // need libcurl 7.85, and Ubuntu 22.04 has 7.81.
+  // The option that replaces this one needs libcurl 7.85, and Ubuntu 22.04 has 7.81.
   void restrict_protocols() {
-    constexpr long kHttps = CURLPROTO_HTTPS;
-    constexpr long kBoth = CURLPROTO_HTTP | CURLPROTO_HTTPS;
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    set(CURLOPT_PROTOCOLS, kBoth);
-    set(CURLOPT_REDIR_PROTOCOLS, request_.url.starts_with("https") ? kHttps : kBoth);
+    set(CURLOPT_PROTOCOLS, long{CURLPROTO_HTTP | CURLPROTO_HTTPS});
 #pragma GCC diagnostic pop
   }
 
@@ -148,10 +146,6 @@ class Transfer {
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
     }
     if (request_.time_limit) set(CURLOPT_TIMEOUT_MS, milliseconds(*request_.time_limit));
-    if (request_.follow_redirects) {
-      set(CURLOPT_FOLLOWLOCATION, 1L);
-      set(CURLOPT_MAXREDIRS, 5L);
-    }
     Headers headers = request_.headers;
     headers.emplace("expect", "");  // An empty value drops libcurl's own header.
     headers.emplace("content-type", "");
@@ -173,15 +167,15 @@ class Transfer {
     auto* transfer = static_cast<Transfer*>(context);
     try {
       return (transfer->*Handler)({data, size}) ? size : 0;
-    } catch (const std::bad_alloc&) {
-      transfer->out_of_memory_ = true;  // An exception must not pass through C.
+    } catch (const std::exception&) {
+      transfer->thrown_ = std::current_exception();  // An exception must not pass through C.
       return 0;
     }
   }
 
   bool on_header(std::string_view line) {
     if (line.starts_with("HTTP/")) {
-      response_.headers.clear();  // Those of a redirect or a "100 Continue".
+      response_.headers.clear();  // Those of a "100 Continue".
     } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
       response_.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
     }
@@ -191,6 +185,12 @@ class Transfer {
   bool on_body(std::string_view piece) {
     long status = 0;
     curl_easy_getinfo(easy_, CURLINFO_RESPONSE_CODE, &status);
+    if (request_.on_body && (status == 200 || status == 206)) {
+      BodyListener::notify();
+      response_.status = static_cast<int>(status);
+      has_enough_ = !request_.on_body(response_, view_of(piece));
+      return !has_enough_;
+    }
     if (status == 200) BodyListener::notify();
     const uint64_t limit = std::max(request_.max_bytes, kErrorDocumentBytes);
     Bytes& body = response_.body;
@@ -258,7 +258,6 @@ class Transfer {
         }
         fail(Code::kDenied, "the CA bundle cannot be read ({})", reason);
       case CURLE_UNSUPPORTED_PROTOCOL:
-      case CURLE_TOO_MANY_REDIRECTS:
       case CURLE_URL_MALFORMAT:
         fail(Code::kDenied, "the address or its redirect cannot be followed ({})", reason);
       case CURLE_SSL_CONNECT_ERROR:
@@ -278,7 +277,8 @@ class Transfer {
   HttpResponse response_;
   curl_slist* header_list_ = nullptr;
   std::array<char, CURL_ERROR_SIZE> error_text_{};
-  bool out_of_memory_ = false;
+  std::exception_ptr thrown_;
+  bool has_enough_ = false;
 };
 
 }  // namespace
@@ -331,7 +331,27 @@ std::unique_ptr<HttpClient::Connection> HttpClient::take_connection() {
   return connection;
 }
 
+// libcurl is not left to follow redirects, because before 7.83 it sends the authorization header on
+// to another port or scheme.
 HttpResponse HttpClient::send(const HttpRequest& request, const Cancel& cancel) {
+  constexpr int kMostRedirects = 5;
+  HttpRequest hop = request;
+  bool elsewhere = false;
+  for (int redirects = 0;; ++redirects) {
+    HttpResponse response = send_once(hop, cancel);
+    response.from_elsewhere = elsewhere;
+    if (!request.follow_redirects || response.redirect.empty()) return response;
+    if (redirects == kMostRedirects) {
+      fail(Code::kDenied, "the server redirects more than {} times", kMostRedirects);
+    }
+    check_redirect(hop.url, response.redirect);
+    elsewhere = elsewhere || origin_of(response.redirect) != origin_of(request.url);
+    if (elsewhere) hop.headers.erase("authorization");
+    hop.url = response.redirect;
+  }
+}
+
+HttpResponse HttpClient::send_once(const HttpRequest& request, const Cancel& cancel) {
   const SigpipeBlock block;
   std::unique_ptr<Connection> connection = take_connection();
   if (!connection->multi || !connection->easy) fail(Code::kIo, "libcurl cannot make a handle");

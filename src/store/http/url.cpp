@@ -46,6 +46,20 @@ Url Url::parse(const std::string& text, std::string_view subject) {
   return url;
 }
 
+std::string origin_of(const std::string& address) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> handle(curl_url(), curl_url_cleanup);
+  if (curl_url_set(handle.get(), CURLUPART_URL, address.c_str(), 0) != CURLUE_OK) return "";
+  return lower_case(fmt::format("{}://{}:{}", part_of(handle.get(), CURLUPART_SCHEME),
+                                part_of(handle.get(), CURLUPART_HOST),
+                                part_of(handle.get(), CURLUPART_PORT, CURLU_DEFAULT_PORT)));
+}
+
+void check_redirect(const std::string& from, const std::string& to) {
+  if (lower_case(from).starts_with("https:") && !lower_case(to).starts_with("https://")) {
+    fail(Code::kDenied, "the server redirects from https:// to an address that is not");
+  }
+}
+
 std::string percent_encode(std::string_view text, std::string_view kept) {
   std::string encoded;
   for (;;) {

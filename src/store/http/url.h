@@ -19,6 +19,11 @@ struct Url {
   [[nodiscard]] std::string text() const { return scheme + "://" + authority() + path; }
 };
 
+// The scheme, host and port of any address. Empty if it is malformed.
+std::string origin_of(const std::string& address);
+// Throws kDenied for a redirect that would leave TLS. It quotes neither address.
+void check_redirect(const std::string& from, const std::string& to);
+
 // Escapes every byte but letters, digits, "-._~" and those in `kept`.
 std::string percent_encode(std::string_view text, std::string_view kept = "");
 std::string percent_decode(const std::string& text);
