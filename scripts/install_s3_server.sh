@@ -1,7 +1,15 @@
 #!/usr/bin/env bash
-# Provides the S3 server that the tests start: MinIO in build/minio, unless there is one already.
+# Usage: install_s3_server.sh [seaweedfs]
+# Provides an S3 server that the tests start, unless there is one already: MinIO in build/minio, or
+# SeaweedFS, for the slow tests, in build/seaweedfs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+if [[ ${1:-} == seaweedfs ]]; then
+  [[ -n ${PULSE_SEAWEEDFS:-} ]] || command -v weed >/dev/null ||
+    scripts/install_conda.sh build/seaweedfs seaweedfs
+  exit 0
+fi
 
 if [[ -n ${PULSE_MINIO:-} || -x build/minio/bin/minio ]] || command -v minio >/dev/null; then
   exit 0

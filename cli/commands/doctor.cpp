@@ -22,6 +22,8 @@ class DoctorCommand : public Command {
     app.add_option("--public-url", options_.public_url,
                    "Also check the address at which workers read, such as a CDN's")
         ->type_name("URL");
+    app.add_flag("--conformance", options_.conformance,
+                 "Also test every rule of a store, with about 1,200 objects and 130 MiB");
     app.footer(examples({
         {"Check a bucket before a run", "pulse doctor s3://my-bucket/run"},
         {"Also check the CDN that workers read from",

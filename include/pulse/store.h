@@ -59,7 +59,7 @@ std::shared_ptr<Store> open_store(const std::string& location);
 
 // The conformance test. `first` and `second` are separate clients of one place, as two machines
 // would have, and only `first` must be writable. Throws kUnsupported, with a line for each rule of
-// Store that they break. It writes about 1,200 objects and 80 MiB under `doctor/`, and removes
+// Store that they break. It writes about 1,200 objects and 130 MiB under `doctor/`, and removes
 // them.
 void check_store(Store& first, Store& second, const Cancel& cancel = {});
 

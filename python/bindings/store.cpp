@@ -1,6 +1,8 @@
-// Stores and signed records, for the roles of pulse_rl._rl.roles.
+// Stores, and the signed records that the roles of pulse_rl._rl.roles keep in them.
 #include "store/store.h"
 
+#include "python_store.h"
+#include "store/other_stores.h"
 #include "stream/signing.h"
 #include "topics.h"
 
@@ -52,6 +54,13 @@ class OpenStore {
   std::shared_ptr<Store> store_;
 };
 
+void check_clients(const std::string& first, const std::string& second) {
+  const std::shared_ptr<Store> first_client = open_store(first);
+  const std::shared_ptr<Store> second_client = open_store(second);
+  const Token token;
+  interruptible(token, [&] { check_store(*first_client, *second_client, token.get()); });
+}
+
 std::vector<std::string> public_keys(const Path& file) {
   std::vector<std::string> keys;
   for (const PublicKey& key : PublicKey::load(file)) keys.push_back(key.hex());
@@ -66,6 +75,9 @@ std::optional<std::string> signer_of(const nb::bytes& record) {
 }  // namespace
 
 void bind_store(nb::module_& module) {
+  open_other_stores_with(open_python_store);
+  module.def("is_built_in", is_built_in, "scheme"_a);
+  module.def("check_store", check_clients, "first"_a, "second"_a);
   nb::class_<OpenStore>(module, "Store")
       .def(nb::init<const std::string&>(), "location"_a)
       .def("get", &OpenStore::get, "key"_a, "max_bytes"_a, "cancel"_a)

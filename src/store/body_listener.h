@@ -17,7 +17,8 @@ class BodyListener {
 
   // Called by the stores.
   static void notify() {
-    if (const BodyListener* listener = current()) listener->on_progress_();
+    for (const BodyListener* listener = current(); listener != nullptr; listener = listener->outer_)
+      listener->on_progress_();
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "store/doctor.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -8,6 +10,7 @@
 #include "base/fail.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "store/conformance.h"
 #include "store/remote_store.h"
 
 namespace pulse {
@@ -22,6 +25,17 @@ constexpr std::string_view kSample = "Written by pulse doctor, and safe to delet
 constexpr int kParallelTransfers = 4;
 constexpr const char* kFixCdn =
     "set the CDN not to cache 404 and 403 answers, and to keep the query string in its cache key";
+
+// What each service calls the right that a check needs.
+struct Permission {
+  std::string_view s3;
+  std::string_view google;
+  std::string_view hub;
+};
+constexpr Permission kGetting{"s3:GetObject", "storage.objects.get", "read"};
+constexpr Permission kPutting{"s3:PutObject", "storage.objects.create", "write"};
+constexpr Permission kListing{"s3:ListBucket", "storage.objects.list", "read"};
+constexpr Permission kDeleting{"s3:DeleteObject", "storage.objects.delete", "write"};
 
 Finding passed(std::string detail) { return {.detail = std::move(detail)}; }
 Finding warning(std::string detail, std::string remedy) {
@@ -79,6 +93,7 @@ class StoreChecks {
       : store_(open_store(location)),
         remote_(dynamic_cast<RemoteStore*>(store_.get())),
         cancel_(options.cancel) {
+    if (options.conformance) second_client_ = open_store(location);
     if (options.public_url)
       public_ = open_http_store(*options.public_url, Environment::of_process());
   }
@@ -87,35 +102,41 @@ class StoreChecks {
   ~StoreChecks() { remove_leftovers(); }
 
   std::vector<Finding> run() {
-    const bool readable = check("read", "s3:GetObject", [&] { return read(); });
+    const bool readable = check("read", kGetting, [&] { return read(); });
     if (unreachable_) return findings_;
-    if (readable) check("latency", "s3:GetObject", [&] { return latency(); });
-    if (remote_ != nullptr) check("clock", "s3:GetObject", [&] { return clock(server_lead()); });
+    if (readable) check("latency", kGetting, [&] { return latency(); });
+    if (remote_ != nullptr) check("clock", kGetting, [&] { return clock(server_lead()); });
     if (readable && store_->writable()) check_writing();
-    if (readable && !store_->writable())
-      check("cdn", "s3:GetObject", [&] { return cache_headers(); });
+    if (readable && !store_->writable()) check("cdn", kGetting, [&] { return cache_headers(); });
+    if (second_client_ && !store_->writable()) {
+      check("conformance", kPutting, [] {
+        return failure("the test must write, and this address is read-only",
+                       "run it on the folder or the bucket's own address");
+      });
+    }
     return findings_;
   }
 
  private:
   void check_writing() {
-    const bool written = check("write", "s3:PutObject", [&] { return write(); });
-    check("list", "s3:ListBucket", [&] { return list(written); });
+    const bool written = check("write", kPutting, [&] { return write(); });
+    check("list", kListing, [&] { return list(written); });
     if (!written) return;
-    if (remote_ == nullptr) check("clock", "", [&] { return clock(file_server_lead()); });
-    check("conditional_writes", "s3:PutObject", [&] { return conditional_writes(); });
-    if (check("upload", "s3:PutObject", [&] { return upload(); })) {
-      check("download", "s3:GetObject", [&] { return download(); });
+    if (remote_ == nullptr) check("clock", kPutting, [&] { return clock(file_server_lead()); });
+    check("conditional_writes", kPutting, [&] { return conditional_writes(); });
+    if (check("upload", kPutting, [&] { return upload(); })) {
+      check("download", kGetting, [&] { return download(); });
     }
-    if (public_ && check("public_read", "s3:GetObject", [&] { return public_read(); })) {
-      check("cdn", "s3:GetObject", [&] { return cached_absence(); });
+    if (public_ && check("public_read", kGetting, [&] { return public_read(); })) {
+      check("cdn", kGetting, [&] { return cached_absence(); });
     }
-    check("delete", "s3:DeleteObject", [&] { return remove(); });
+    check("delete", kDeleting, [&] { return remove(); });
+    if (second_client_) check("conformance", kPutting, [&] { return conformance(); });
   }
 
   // Records what `test` finds or throws. False if it failed.
   template <typename Test>
-  bool check(const char* name, std::string_view permission, Test&& test) {
+  bool check(const char* name, const Permission& permission, Test&& test) {
     Finding finding;
     try {
       finding = test();
@@ -129,7 +150,7 @@ class StoreChecks {
     return finding.status != Status::kFailed;
   }
 
-  [[nodiscard]] std::string remedy_for(const Error& error, std::string_view permission) const {
+  [[nodiscard]] std::string remedy_for(const Error& error, const Permission& permission) const {
     if (remote_ == nullptr) return "check the folder's path, permissions and free space";
     if (error.code() != Code::kDenied) return "check the address, the network and any proxy";
     const std::string_view message = error.what();
@@ -137,9 +158,22 @@ class StoreChecks {
       return "grant kms:Decrypt on the bucket's KMS key, and kms:GenerateDataKey to write";
     }
     if (message.find("AccessDenied") != std::string_view::npos) {
-      return fmt::format("grant {} on this bucket and prefix", permission);
+      return how_to_grant(permission);
     }
     return "check the location, the endpoint and the credentials";
+  }
+
+  [[nodiscard]] std::string how_to_grant(const Permission& permission) const {
+    const std::string place = store_->describe();
+    if (place.starts_with("gs://")) {
+      return fmt::format("grant {} on this bucket, as roles/storage.objectUser does",
+                         permission.google);
+    }
+    if (place.starts_with("hf://")) {
+      return fmt::format("use the S3 credentials of a token that may {} this bucket",
+                         permission.hub);
+    }
+    return fmt::format("grant {} on this bucket and prefix", permission.s3);
   }
 
   std::string scratch_key(std::string_view name) {
@@ -205,7 +239,7 @@ class StoreChecks {
     if (store_->get(sample_, kFresh, cancel_) == bytes_of(kSample))
       return passed("an object was written and read back");
     return failure("an object was written, but does not read back",
-                   "grant s3:GetObject, and check any proxy or cache on the way");
+                   how_to_grant(kGetting) + ", and check any proxy or cache on the way");
   }
 
   Finding list(bool written) {
@@ -221,8 +255,19 @@ class StoreChecks {
     const bool overwrote = store_->create(sample_, view_of("A second write.\n"), cancel_);
     if (!overwrote) return passed("a second create of one key is refused");
     return failure(
-        "the store ignores If-None-Match, so two publishers could overwrite each other's versions",
-        "use a store with conditional writes, or --single-writer if there is only one publisher");
+        "the store ignores the condition of a create, so two publishers could overwrite each "
+        "other's versions",
+        "use a store with conditional writes (for Google, its gs:// address), or --single-writer "
+        "if "
+        "there is only one publisher");
+  }
+
+  Finding conformance() {
+    const std::vector<std::string> broken = broken_rules(*store_, *second_client_, cancel_);
+    if (broken.empty()) return passed("the store keeps every rule that PULSE relies on");
+    return failure(
+        fmt::format("{}", fmt::join(broken, "; ")),
+        "do not keep a stream here until the server, or a proxy on the way, is put right");
   }
 
   // Objects grow until a round takes long enough to measure, so a slow link is not kept busy.
@@ -307,6 +352,7 @@ class StoreChecks {
   std::shared_ptr<Store> store_;
   RemoteStore* remote_;  // Null for a folder.
   std::shared_ptr<RemoteStore> public_;
+  std::shared_ptr<Store> second_client_;  // Null unless the conformance test is wanted.
   Cancel cancel_;
   std::string folder_ = "doctor/" + random_hex(8) + "/";
   std::vector<std::string> written_;

@@ -70,8 +70,8 @@ class HttpStore final : public RemoteStore {
 
  private:
   [[noreturn]] void refuse() const {
-    fail(Code::kDenied, "{} is read-only; to write or list, use the s3:// address or the folder",
-         base_);
+    fail(Code::kDenied,
+         "{} is read-only; to write or list, use the bucket's own address or the folder", base_);
   }
 
   [[nodiscard]] HttpRequest request_for(const std::string& key, bool fresh) const {

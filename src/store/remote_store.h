@@ -14,6 +14,7 @@ class RemoteStore : public Store {
 
 std::shared_ptr<RemoteStore> open_http_store(const std::string& location,
                                              const Environment& environment);
+// For s3://, and for gs:// and hf://, whose services speak the same protocol.
 std::shared_ptr<RemoteStore> open_s3_store(const std::string& location,
                                            const Environment& environment);
 

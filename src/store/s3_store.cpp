@@ -6,6 +6,7 @@
 #include "store/aws/uploader.h"
 #include "store/http/retry.h"
 #include "store/key.h"
+#include "store/listing.h"
 #include "store/remote_store.h"
 
 namespace pulse {
@@ -13,8 +14,8 @@ namespace {
 
 using aws::S3Call;
 using aws::S3Reply;
+using aws::Service;
 
-constexpr Seconds kBestEffortTime{2};
 constexpr uint64_t kLargestListPage = 16 * kMiB;
 
 struct ListPage {
@@ -84,7 +85,7 @@ class S3Store final : public RemoteStore {
     check_key(key);
     return retrying("read", key, cancel, [&]() -> std::optional<Bytes> {
       std::optional<S3Reply> reply =
-          read({.key = key, .request = {.max_bytes = options.max_bytes}}, cancel);
+          read({.key = key, .request = {.max_bytes = options.max_bytes}}, options.fresh, cancel);
       if (!reply) return std::nullopt;
       if (reply->response.status != 200) fail_call(*reply);
       return take_object(reply->response, options.max_bytes);
@@ -94,7 +95,7 @@ class S3Store final : public RemoteStore {
   std::optional<uint64_t> size(const std::string& key, const Cancel& cancel) override {
     check_key(key);
     return retrying("read", key, cancel, [&]() -> std::optional<uint64_t> {
-      const std::optional<S3Reply> reply = read(first_byte_of(key), cancel);
+      const std::optional<S3Reply> reply = read(first_byte_of(key), true, cancel);
       if (!reply) return std::nullopt;
       const std::optional<uint64_t> bytes = size_from_first_byte(reply->response);
       if (!bytes) fail_call(*reply);
@@ -104,7 +105,7 @@ class S3Store final : public RemoteStore {
 
   bool create(const std::string& key, ByteView body, const Cancel& cancel) override {
     check_key(key);
-    S3Call call = aws::Uploader::create_call(key, body);
+    S3Call call = uploader_.create_call(key, body);
     return retrying("create", key, cancel, [&] {
       const S3Reply reply = uploader_.send(call, cancel);
       if (reply.response.status == 412) return false;
@@ -137,28 +138,20 @@ class S3Store final : public RemoteStore {
 
   std::vector<StoredObject> list(const std::string& prefix, const Cancel& cancel) override {
     check_prefix(prefix);
-    const std::string& root = client_.bucket().prefix;
     S3Call call = listing(prefix);
-    std::map<std::string, uint64_t> sizes;
+    std::vector<StoredObject> listed;
     std::set<std::string> tokens;
     for (;;) {
       const ListPage page =
           retrying("list", prefix, cancel, [&] { return parse_page(client_.send(call, cancel)); });
-      for (const StoredObject& object : page.objects) {
-        if (object.key.starts_with(root + prefix))
-          sizes[object.key.substr(root.size())] = object.bytes;
-      }
+      listed.insert(listed.end(), page.objects.begin(), page.objects.end());
       if (page.next.empty()) break;
       if (!tokens.insert(page.next).second) {
         fail(Code::kUnavailable, "the listing of {} goes round in a circle", describe());
       }
       call.query["continuation-token"] = page.next;
     }
-    std::vector<StoredObject> objects;
-    for (const auto& [key, bytes] : sizes) {
-      if (is_key(key)) objects.push_back({key, bytes});  // Not a console's folder marker, say.
-    }
-    return objects;
+    return objects_under(client_.bucket().prefix, prefix, listed);
   }
 
   HttpResponse get_unsigned(const std::string& key, const Cancel& cancel) override {
@@ -182,7 +175,11 @@ class S3Store final : public RemoteStore {
   }
 
   // Empty if the key is absent.
-  std::optional<S3Reply> read(const S3Call& call, const Cancel& cancel) {
+  std::optional<S3Reply> read(S3Call call, bool fresh, const Cancel& cancel) {
+    // Google caches the objects of a public bucket, by their address.
+    if (fresh && client_.bucket().service == Service::kGoogle) {
+      call.query["x-pulse-fresh"] = random_hex(8);
+    }
     S3Reply reply = client_.send(call, cancel);
     if (reply.error.code == "NoSuchKey") {
       absence_ = Absence::kReported;
@@ -200,6 +197,10 @@ class S3Store final : public RemoteStore {
   // AWS answers AccessDenied for a missing key when the caller may not list. That is taken as
   // absence unless something shows that the read itself was refused.
   bool denial_means_missing(const S3Reply& denial, const std::string& key, const Cancel& cancel) {
+    // Google names the permission that is lacking, and the Hub has none for listing alone.
+    if (client_.bucket().service != Service::kS3) {
+      return denial.error.mentions("storage.objects.list");
+    }
     if (reports_missing_keys(denial.response) || is_on_r2(client_.bucket())) return false;
     // A directory bucket's session may always list, and only an object that exists has a KMS key.
     if (client_.bucket().is_directory() || denial.error.mentions("ciphertext")) return false;
@@ -236,7 +237,8 @@ class S3Store final : public RemoteStore {
 
 std::shared_ptr<RemoteStore> open_s3_store(const std::string& location,
                                            const Environment& environment) {
-  const aws::Profile profile = aws::Profile::selected(environment);
+  const bool is_s3 = aws::service_of(location) == Service::kS3;
+  const aws::Profile profile = is_s3 ? aws::Profile::selected(environment) : aws::Profile();
   HttpSettings settings = HttpSettings::from(environment);
   if (environment.get("AWS_CA_BUNDLE").empty() && !profile.get("ca_bundle").empty()) {
     settings.ca_bundle = profile.get("ca_bundle");

@@ -1,14 +1,21 @@
 #include "store/store.h"
 
+#include <algorithm>
+#include <array>
+#include <atomic>
+
 #include "base/fail.h"
 #include "base/text.h"
 #include "store/directory_store.h"
 #include "store/http/url.h"
 #include "store/key.h"
+#include "store/other_stores.h"
 #include "store/remote_store.h"
 
 namespace pulse {
 namespace {
+
+std::atomic<StoreOpener> other_opener{nullptr};
 
 fs::path folder_of_file_url(std::string_view rest) {
   if (rest.starts_with("localhost/")) rest.remove_prefix(rest.find('/'));
@@ -20,6 +27,14 @@ fs::path folder_of_file_url(std::string_view rest) {
 }
 
 }  // namespace
+
+bool is_built_in(std::string_view scheme) {
+  constexpr auto kSchemes =
+      std::to_array<std::string_view>({"file", "http", "https", "s3", "gs", "hf"});
+  return std::find(kSchemes.begin(), kSchemes.end(), scheme) != kSchemes.end();
+}
+
+void open_other_stores_with(StoreOpener opener) { other_opener = opener; }
 
 std::shared_ptr<Store> open_store(const std::string& location) {
   if (location.empty()) fail(Code::kInvalidArgument, "the stream's location is empty");
@@ -34,14 +49,17 @@ std::shared_ptr<Store> open_store(const std::string& location) {
          "that name, put ./ in front",
          quote(scheme + ":/"));
   }
+  if (!is_built_in(scheme)) {
+    if (const StoreOpener opener = other_opener) return opener(location);
+    fail(
+        Code::kInvalidArgument,
+        "{} locations are not supported; use a folder, s3://, gs://, hf://buckets/, or https:// to "
+        "read. A store that is written in Python works only from Python and pulse-rl",
+        quote(scheme + "://"));
+  }
   if (scheme == "file") return open_directory_store(folder_of_file_url(location.substr(mark + 3)));
-  if (scheme == "s3") return open_s3_store(location, Environment::of_process());
-  if (scheme == "http" || scheme == "https")
-    return open_http_store(location, Environment::of_process());
-  fail(Code::kInvalidArgument,
-       "{} locations are not supported; use a folder, https:// to read, or s3://bucket/prefix with "
-       "AWS_ENDPOINT_URL set to the service's S3 endpoint",
-       quote(scheme + "://"));
+  if (scheme.starts_with("http")) return open_http_store(location, Environment::of_process());
+  return open_s3_store(location, Environment::of_process());
 }
 
 bool honours_create_only(Store& store, const Cancel& cancel) {

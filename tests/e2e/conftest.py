@@ -3,7 +3,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 import servers  # noqa: E402
-from harness import Program, Remote, find_program, write_run  # noqa: E402
+from harness import Program, Remote, ServiceRemote, find_program, write_run  # noqa: E402
 
 
 @pytest.fixture
@@ -47,3 +47,24 @@ def remote(s3):
     """An empty stream in S3, with a fault-injecting proxy."""
     with servers.S3Proxy(s3) as proxy:
         yield Remote(s3, proxy)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    if not servers.find_seaweedfs():
+        pytest.skip("needs SeaweedFS: scripts/install_s3_server.sh seaweedfs")
+    with servers.SeaweedServer() as server:
+        yield server
+
+
+@pytest.fixture(
+    params=[
+        "s3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gs", "hf", "seaweedfs")),
+    ]
+)
+def any_remote(request):
+    """`remote`, and for the slow tests the same on each other service."""
+    server, service = ("seaweedfs", "s3") if request.param == "seaweedfs" else ("s3", request.param)
+    with ServiceRemote.open(request.getfixturevalue(server), service) as remote:
+        yield remote

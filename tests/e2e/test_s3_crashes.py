@@ -1,4 +1,4 @@
-"""Publishers and followers that are killed while they work against an S3 server."""
+"""Publishers and followers that are killed while they work against a bucket."""
 
 import os
 import random
@@ -10,6 +10,11 @@ import time
 import pytest
 
 from harness import files_of
+
+
+@pytest.fixture
+def remote(any_remote):
+    return any_remote
 
 
 def seconds_of(action):
@@ -110,7 +115,7 @@ def test_an_interrupted_anchor_download_resumes(pulse, remote, large_run, tmp_pa
     *others, last = (key for key in remote.objects("data/") if "/part-" in key)
     assert others, "the anchor must span several objects"
 
-    fault = remote.proxy.inject("stalled_body", "GET", last)
+    fault = remote.body_sender.inject("stalled_body", "GET", last)
     puller = pulse.start("pull", remote.location, "out", **remote.proxied)
     puller.wait_for(lambda: fault.fired and len(kept()) == len(others), "the other objects")
     puller.stop(signal.SIGKILL)

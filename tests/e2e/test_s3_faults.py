@@ -8,6 +8,9 @@ import pytest
 import servers
 from harness import files_of
 
+# For what only S3 does, or a test that needs its credentials.
+only_s3 = pytest.mark.parametrize("any_remote", ["s3"], indirect=True)
+
 
 class Trial:
     """Publishes `run` through the proxy, and checks the outcome without it."""
@@ -38,6 +41,11 @@ class Trial:
 
 
 @pytest.fixture
+def remote(any_remote):
+    return any_remote
+
+
+@pytest.fixture
 def trial(pulse, remote, run, tmp_path):
     return Trial(pulse, remote, run, tmp_path)
 
@@ -49,6 +57,8 @@ def proxy(remote):
 
 @pytest.mark.parametrize("name", ["ignore_conditions", "refuse_conditions"])
 def test_a_store_without_conditional_writes_needs_a_single_writer(pulse, remote, trial, name):
+    if name == "refuse_conditions" and not remote.location.startswith("s3:"):
+        pytest.skip("the condition is dropped only for S3, which services_test.cpp checks")
     fault = remote.proxy.inject(name)
     assert "single" in pulse.fails(*trial.publishing(0), **remote.proxied)
     assert fault.fired > 0 and remote.objects("versions/") == {}
@@ -67,7 +77,8 @@ def test_a_create_of_unknown_outcome_is_settled(trial, proxy, place, name, times
 
     first, retry, *_ = (r for r in proxy.requests if r.method == "PUT" and place in r.path)
     assert fault.fired == 1
-    assert first.headers["x-amz-content-sha256"] == retry.headers["x-amz-content-sha256"]
+    (body_hash,) = (name for name in first.headers if name.endswith("-content-sha256"))
+    assert first.headers[body_hash] == retry.headers[body_hash]
     assert not trial.publish(2)["full"]
     trial.assert_history(0, 1, 2)
 
@@ -99,11 +110,12 @@ def test_a_bad_reply_is_never_applied(pulse, remote, trial, proxy, place, name):
     trial.publish(0)
     pulse(*trial.pulling, **remote.proxied)
     trial.publish(1)
-    fault = proxy.inject(name, "GET", place)
+    fault = remote.body_sender.inject(name, "GET", place)
     pulse.fails(*trial.pulling, code="unavailable", **remote.proxied)
     assert fault.fired > 0 and trial.holds(0)
 
 
+@only_s3
 def test_followers_get_past_a_cdn_that_remembers_404(pulse, remote, run, trial, proxy):
     url = remote.public_url(proxy)
     cache = proxy.inject("cache")
@@ -137,6 +149,7 @@ def test_short_and_empty_pages_hide_no_pin_from_gc(pulse, remote, trial, proxy):
     assert trial.holds(2)
 
 
+@only_s3
 def test_a_reader_that_may_not_list_works_and_a_wrong_key_does_not(pulse, remote, trial, proxy):
     trial.publish(0)
     fault = proxy.inject("no_list_permission")
@@ -152,14 +165,16 @@ def test_a_reader_that_may_not_list_works_and_a_wrong_key_does_not(pulse, remote
 
 
 @pytest.mark.parametrize("name", ["429", "403", "stall"])
-def test_a_failed_write_of_latest_fails_no_publish(trial, proxy, name):
+def test_a_failed_write_of_latest_fails_no_publish(remote, trial, proxy, name):
     trial.publish(0)
     fault = proxy.inject(name, "PUT", "/latest")
     trial.publish(1)
-    assert fault.fired == (2 if name == "403" else 1)  # A denial is tried again, offering to pay.
+    # On S3 a denial is tried again, offering to pay.
+    assert fault.fired == (2 if name == "403" and remote.location.startswith("s3:") else 1)
     trial.assert_history(0, 1)
 
 
+@only_s3
 def test_a_store_with_r2s_limits_takes_versions_in_quick_succession(trial, proxy):
     fault = proxy.inject("one_write_a_second", "PUT", "/latest")
     for step in range(8):
@@ -197,6 +212,7 @@ def test_a_follower_sits_out_an_outage(pulse, remote, trial, proxy, tmp_path):
     assert trial.holds(1)
 
 
+@only_s3
 def test_a_follower_reads_new_credentials_when_its_token_expires(pulse, remote, trial, tmp_path):
     def issue(name):
         key = remote.proxy.keys[name] = servers.Key(name, f"secret-{name}", f"token-{name}")

@@ -13,12 +13,13 @@ def test_example(pulse, run, tmp_path):
 
 from .checkpoints import files_of, flip_bit, write_run, write_safetensors
 from .program import Process, Program, find_program, wait_until
-from .remote import Remote
+from .remote import Remote, ServiceRemote
 
 __all__ = [
     "Process",
     "Program",
     "Remote",
+    "ServiceRemote",
     "files_of",
     "find_program",
     "flip_bit",

@@ -15,13 +15,20 @@
     with servers.StaticServer(folder) as cdn:         # Read-only HTTP; tls= makes it HTTPS
         cdn.inject("cache")
 
+GoogleMock and HubGatewayMock are fronts like S3Proxy, for gs:// and hf://buckets/. SeaweedServer
+can take S3Server's place. AzureBlobMock stands alone.
+
 `faults.py` lists the faults. `python -m servers COMMAND...` runs a command with the servers up.
 """
 
+from .azure_blob import AzureBlobMock
 from .credentials import CredentialServer
+from .google import GoogleMock
+from .hub_gateway import HubGatewayMock
 from .link import Link
 from .proxy import S3Proxy
 from .s3 import S3Server, aws_environment, connect
+from .seaweedfs import SeaweedServer, find_seaweedfs
 from .signing import ROOT_KEY, Key
 from .static import StaticServer
 from .tls import Authority
@@ -29,12 +36,17 @@ from .tls import Authority
 __all__ = [
     "ROOT_KEY",
     "Authority",
+    "AzureBlobMock",
     "CredentialServer",
+    "GoogleMock",
+    "HubGatewayMock",
     "Key",
     "Link",
     "S3Proxy",
     "S3Server",
+    "SeaweedServer",
     "StaticServer",
     "aws_environment",
     "connect",
+    "find_seaweedfs",
 ]

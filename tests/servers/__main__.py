@@ -5,6 +5,8 @@ server, and these to the rest:
 
     PULSE_TEST_BUCKET, PULSE_TEST_PUBLIC_BUCKET    empty buckets
     PULSE_TEST_PROXY, PULSE_TEST_TLS_PROXY         fault-injecting fronts of the S3 server
+    PULSE_TEST_GOOGLE, PULSE_TEST_HUB              the same as Google and as Hugging Face
+    PULSE_TEST_HUB_CDN                             where PULSE_TEST_HUB redirects reads
     PULSE_TEST_STATIC, PULSE_TEST_TLS_STATIC       web servers for the folder PULSE_TEST_FOLDER
     PULSE_TEST_CA, PULSE_TEST_OTHER_CA             the TLS servers' authority, and another
     PULSE_TEST_CREDENTIALS                         STS and its kin, for PULSE_TEST_PROXY
@@ -18,7 +20,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import Authority, CredentialServer, Link, S3Proxy, S3Server, StaticServer, aws_environment
+from . import (
+    Authority,
+    CredentialServer,
+    GoogleMock,
+    HubGatewayMock,
+    Link,
+    S3Proxy,
+    S3Server,
+    StaticServer,
+    aws_environment,
+)
 
 
 def run(command: list[str]) -> int:
@@ -30,11 +42,15 @@ def run(command: list[str]) -> int:
         authority = Authority(folder / "authority")
         s3 = start(S3Server(folder))
         proxy = start(S3Proxy(s3))
+        hub = start(HubGatewayMock(s3))
         variables = {
             "BUCKET": s3.create_bucket(),
             "PUBLIC_BUCKET": s3.create_bucket(public=True),
             "PROXY": proxy.url,
             "TLS_PROXY": start(S3Proxy(s3, authority.server)).url,
+            "GOOGLE": start(GoogleMock(s3)).url,
+            "HUB": hub.url,
+            "HUB_CDN": hub.cdn.url,
             "STATIC": start(StaticServer(served)).url,
             "TLS_STATIC": start(StaticServer(served, authority.server)).url,
             "FOLDER": served,

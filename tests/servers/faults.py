@@ -15,6 +15,7 @@ from .message import Delivery, Handler, Request, Response, s3_error, without
 Action = Callable[[Request, Handler], Response]
 
 _PAGE = b"<html><body>Please sign in to use this network.</body></html>"
+_CONDITIONS = ("if-none-match", "x-goog-if-generation-match")
 _DENIED = s3_error(403, "AccessDenied", "Access Denied")
 
 
@@ -37,14 +38,19 @@ def _corrupt(request: Request, forward: Handler) -> Response:
     return replace(response, body=bytes(body))
 
 
+def _corrupt_upload(request: Request, forward: Handler) -> Response:
+    body = request.body()
+    return forward(replace(request, body=lambda: body[:-1] + bytes([body[-1] ^ 1])))
+
+
 def _ignore_conditions(request: Request, forward: Handler) -> Response:
-    if "if-none-match" not in request.headers:
+    if request.headers.keys().isdisjoint(_CONDITIONS):
         return forward(request)
-    return forward(replace(request, headers=without(request.headers, "if-none-match")))
+    return forward(replace(request, headers=without(request.headers, *_CONDITIONS)))
 
 
 def _refuse_conditions(request: Request, forward: Handler) -> Response:
-    if "if-none-match" not in request.headers:
+    if request.headers.keys().isdisjoint(_CONDITIONS):
         return forward(request)
     return s3_error(501, "NotImplemented", "a header asks for what is not implemented")
 
@@ -211,6 +217,7 @@ FAULTS: dict[str, Callable[[], Action]] = {
     "short_body": _deliver(Delivery.HALF_THEN_CLOSE),
     "short_body_without_length": _deliver(Delivery.HALF_WITHOUT_LENGTH),
     "corrupt": lambda: _corrupt,
+    "corrupt_upload": lambda: _corrupt_upload,
     "late_write": _late_write,
     "ignore_conditions": lambda: _ignore_conditions,
     "refuse_conditions": lambda: _refuse_conditions,

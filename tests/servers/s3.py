@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
@@ -25,7 +26,7 @@ def aws_environment(endpoint: str, key: Key = ROOT_KEY) -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("AWS_", "PULSE_STORE_", "PULSE_S3_"))
+        if not name.startswith(("AWS_", "PULSE_STORE_", "PULSE_S3_", "PULSE_GCS_", "PULSE_HF_"))
     }
     return kept | {
         "AWS_ENDPOINT_URL": endpoint,
@@ -64,19 +65,21 @@ def _find_minio() -> str | None:
     return None
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+        return [stack.enter_context(listener).getsockname()[1] for listener in listeners]
 
 
 class S3Server:
     """Runs while its `with` block does. Its data lies in a temporary folder under `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._minio = _find_minio()
+        self._program = self._find_program()
         self._parent = folder
-        self.is_minio = self._minio is not None  # moto checks neither signatures nor roles.
-        self.port = _free_port()
+        # moto checks neither signatures nor roles.
+        self.is_minio = type(self) is S3Server and self._program is not None
+        (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
 
     def __enter__(self) -> "S3Server":
@@ -91,7 +94,10 @@ class S3Server:
         }
         with (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                self._command(), env=aws_environment(self.url) | settings, stdout=log, stderr=log
+                self._command(self._folder),
+                env=aws_environment(self.url) | settings,
+                stdout=log,
+                stderr=log,
             )
         try:
             self._wait_until_ready()
@@ -105,11 +111,14 @@ class S3Server:
         self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _command(self) -> list[str]:
-        if self._minio is None:
+    def _find_program(self) -> str | None:
+        return _find_minio()
+
+    def _command(self, folder: Path) -> list[str]:
+        if self._program is None:
             return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         address = f"127.0.0.1:{self.port}"
-        return [self._minio, "server", str(self._folder / "data"), "--address", address, "--quiet"]
+        return [self._program, "server", str(folder / "data"), "--address", address, "--quiet"]
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS

@@ -11,9 +11,19 @@ from urllib.parse import quote, unquote
 from .message import Request, Response, s3_error
 
 REGION = "us-east-1"
-_AUTHORIZATION = re.compile(
-    r"AWS4-HMAC-SHA256 Credential=([^/]+)/([^,]+), ?SignedHeaders=([^,]+), ?Signature=(\w+)"
+_AUTHORIZATION = (
+    r"-HMAC-SHA256 Credential=([^/]+)/([^,]+), ?SignedHeaders=([^,]+), ?Signature=(\w+)"
 )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    version: str
+    prefix: str  # Of the service's own headers.
+
+
+AMAZON = Dialect("AWS4", "x-amz-")
+GOOGLE = Dialect("GOOG4", "x-goog-")
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,9 @@ class Key:
 ROOT_KEY = Key("testkey", "testsecret123")
 
 
-def _signature(request: Request, names: list[str], scope: str, secret: str) -> str:
+def _signature(
+    request: Request, names: list[str], scope: str, secret: str, dialect: Dialect = AMAZON
+) -> str:
     pairs = sorted((quote(k, safe=""), quote(v, safe="")) for k, v in request.parameters.items())
     canonical = [
         request.method,
@@ -36,11 +48,12 @@ def _signature(request: Request, names: list[str], scope: str, secret: str) -> s
         *(f"{name}:{request.headers.get(name, '')}" for name in names),
         "",
         ";".join(names),
-        request.headers["x-amz-content-sha256"],
+        request.headers[f"{dialect.prefix}content-sha256"],
     ]
     digest = hashlib.sha256("\n".join(canonical).encode()).hexdigest()
-    text = f"AWS4-HMAC-SHA256\n{request.headers['x-amz-date']}\n{scope}\n{digest}"
-    key = f"AWS4{secret}".encode()
+    stamp = request.headers[f"{dialect.prefix}date"]
+    text = f"{dialect.version}-HMAC-SHA256\n{stamp}\n{scope}\n{digest}"
+    key = f"{dialect.version}{secret}".encode()
     for part in (*scope.split("/"), text):
         key = hmac.digest(key, part.encode(), "sha256")
     return key.hex()
@@ -63,17 +76,20 @@ def sign(request: Request, port: int, service: str = "s3") -> Request:
 
 
 def refusal(
-    request: Request, keys: dict[str, Key], token_header: str = "x-amz-security-token"
+    request: Request,
+    keys: dict[str, Key],
+    token_header: str = "x-amz-security-token",
+    dialect: Dialect = AMAZON,
 ) -> Response | None:
     """What AWS would answer to a request that none of `keys` has properly signed."""
-    match = _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))
+    match = re.fullmatch(dialect.version + _AUTHORIZATION, request.headers.get("authorization", ""))
     if not match:
         return s3_error(400, "AuthorizationHeaderMalformed")
     key_id, scope, signed, signature = match.groups()
     names = signed.split(";")
-    if "x-amz-content-sha256" not in request.headers:
-        return s3_error(400, "InvalidRequest", "x-amz-content-sha256 is missing")
-    if any(h not in names for h in request.headers if h == "host" or h.startswith("x-amz-")):
+    if f"{dialect.prefix}content-sha256" not in request.headers:
+        return s3_error(400, "InvalidRequest", f"{dialect.prefix}content-sha256 is missing")
+    if any(h not in names for h in request.headers if h == "host" or h.startswith(dialect.prefix)):
         return s3_error(400, "InvalidRequest", "a header is not signed")
     key = keys.get(key_id)
     if key is None:
@@ -81,7 +97,7 @@ def refusal(
     token = request.headers.get(token_header, "")
     if token != key.token:
         return s3_error(400, "InvalidToken", f"{token} is not this key's token")
-    if signature != _signature(request, names, scope, key.secret):
+    if signature != _signature(request, names, scope, key.secret, dialect):
         return s3_error(403, "SignatureDoesNotMatch", "check your key")
     if time.time() >= key.expires:
         return s3_error(400, "ExpiredToken", "the token has expired")

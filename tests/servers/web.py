@@ -174,7 +174,7 @@ class _Connection(http.server.BaseHTTPRequestHandler):
         if delivery in (Delivery.STALL, Delivery.HALF_THEN_STALL):
             released.wait()
 
-    do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _read_body(self) -> bytes:
         length = int(self.headers.get("content-length", 0))
@@ -191,5 +191,7 @@ class _Connection(http.server.BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         whole = response.delivery in (Delivery.WHOLE, Delivery.EARLY)
         self.wfile.write(response.body if whole else response.body[: len(response.body) // 2])

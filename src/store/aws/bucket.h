@@ -4,7 +4,13 @@
 
 namespace pulse::aws {
 
-// Where s3://bucket/prefix is, and how it is addressed.
+// The Hub's gateway speaks S3. Google's XML API is S3 with other names for some headers.
+enum class Service : uint8_t { kS3, kHub, kGoogle };
+
+// For a location that starts with s3://, hf:// or gs://.
+Service service_of(std::string_view location);
+
+// Where a stream's bucket is, and how it is addressed.
 struct Bucket {
   std::string name;
   std::string prefix;           // Empty, or ends in '/'.
@@ -12,8 +18,10 @@ struct Bucket {
   std::string region;           // As configured. The server may name another.
   bool virtual_host = false;    // The name goes in front of the host, not in the path.
   std::string zone;             // Of a directory bucket (S3 Express One Zone). Else empty.
+  Service service = Service::kS3;
+  std::string owner;  // The user or organisation, on the Hub. Else empty.
 
-  // Throws kInvalidArgument.
+  // Only S3 uses `profile`. Throws kInvalidArgument.
   static Bucket locate(const std::string& location, const Environment& environment,
                        const Profile& profile);
 

@@ -51,12 +51,16 @@ Credentials credentials_from_json(std::string_view text) {
   });
 }
 
+// Without the byte order mark and line end that an editor adds.
+std::string bare_token(std::string_view text) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  return std::string(trimmed(text));
+}
+
 std::string read_token(const std::string& path) {
   const std::optional<Bytes> bytes = read_file(path, kMiB);
   if (!bytes) fail(Code::kDenied, "the token file {} does not exist", quote(path));
-  std::string_view text = text_of(*bytes);
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  return std::string(trimmed(text));
+  return bare_token(text_of(*bytes));
 }
 
 std::string body_of(const HttpResponse& response, std::string_view secret) {
@@ -105,9 +109,9 @@ Credentials call_sts(HttpClient& client, const RoleRequest& role, const std::str
   return credentials_from_xml(document.document_element().child((action + "Result").c_str()));
 }
 
-}  // namespace
-
-Credentials process_credentials(const std::string& command, const Cancel& cancel) {
+// What a command prints. `failure` is the code to throw if it exits with an error.
+std::string output_of(const std::string& command, bool may_prompt, Code failure,
+                      const Cancel& cancel) {
   constexpr Seconds kTimeLimit{120};  // Enough for a person to answer a prompt.
   constexpr int kShellCannotExecute = 126;
   constexpr int kShellCannotFind = 127;
@@ -119,9 +123,10 @@ Credentials process_credentials(const std::string& command, const Cancel& cancel
     if (output.size() > kMiB) fail(Code::kDenied, "it printed more than 1 MiB");
   };
   const CommandResult result = run_shell_command(
-      {.text = command, .time_limit = kTimeLimit, .may_prompt = true, .on_output = keep}, cancel);
+      {.text = command, .time_limit = kTimeLimit, .may_prompt = may_prompt, .on_output = keep},
+      cancel);
   // Without a status, the output shows whether it worked.
-  if (result.succeeded() || result.kind == Kind::kStatusLost) return credentials_from_json(output);
+  if (result.succeeded() || result.kind == Kind::kStatusLost) return output;
   if (result.kind == Kind::kTimedOut) {
     fail(Code::kDenied, "it did not finish in {} s", kTimeLimit.count());
   }
@@ -129,7 +134,24 @@ Credentials process_credentials(const std::string& command, const Cancel& cancel
       (result.number == kShellCannotExecute || result.number == kShellCannotFind)) {
     fail(Code::kDenied, "its program was not found, or is not executable");
   }
-  fail(Code::kUnavailable, "it {}", result.text());
+  fail(failure, "it {}", result.text());
+}
+
+}  // namespace
+
+Credentials process_credentials(const std::string& command, const Cancel& cancel) {
+  return credentials_from_json(output_of(command, true, Code::kUnavailable, cancel));
+}
+
+Credentials token_credentials(const std::string& command, const Cancel& cancel) {
+  const std::string output = output_of(command, false, Code::kDenied, cancel);
+  const std::string token = bare_token(output);
+  // The characters of RFC 6750. Anything else is a message or a whole key file, and is not sent.
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz0123456789-._~+/=";
+  if (token.empty() || lower_case(token).find_first_not_of(kLetters) != std::string::npos) {
+    fail(Code::kDenied, "it must print an access token, and nothing else");
+  }
+  return {.access_token = token};
 }
 
 Credentials assume_role(HttpClient& client, const RoleRequest& role, const Credentials& source,

@@ -8,6 +8,9 @@ namespace pulse::aws {
 // Runs a credential_process. Errors quote neither it nor its output, which may hold secrets.
 Credentials process_credentials(const std::string& command, const Cancel& cancel);
 
+// Runs a command that prints an OAuth access token. Any failure throws kDenied.
+Credentials token_credentials(const std::string& command, const Cancel& cancel);
+
 struct RoleRequest {
   Url endpoint;
   std::string region;

@@ -101,7 +101,7 @@ Sections read_sections(const Environment& environment, std::string_view variable
 
 }  // namespace
 
-Profile Profile::load(const Environment& environment, const std::string& name) {
+std::optional<Profile> Profile::find(const Environment& environment, const std::string& name) {
   const Sections config = read_sections(environment, "AWS_CONFIG_FILE", "config");
   const Sections credentials =
       read_sections(environment, "AWS_SHARED_CREDENTIALS_FILE", "credentials");
@@ -117,17 +117,19 @@ Profile Profile::load(const Environment& environment, const std::string& name) {
   if (found) take(config, name, "");
   found = take(config, "profile " + name, "") || found;
   found = take(credentials, name, "") || found;
-  if (!found) {
-    fail(
-        Code::kInvalidArgument,
-        "there is no AWS profile {}: the config file has no [profile NAME] section for it, and the "
-        "credentials file no [NAME]",
-        quote(name));
-  }
+  if (!found) return std::nullopt;
   profile.has_keys_in_credentials_file =
       credentials.contains(name) && credentials.at(name).contains("aws_access_key_id");
   take(config, "services " + profile.get("services"), "services.");
   return profile;
+}
+
+Profile Profile::load(const Environment& environment, const std::string& name) {
+  if (std::optional<Profile> profile = find(environment, name)) return *std::move(profile);
+  fail(Code::kInvalidArgument,
+       "there is no AWS profile {}: the config file has no [profile NAME] section for it, and the "
+       "credentials file no [NAME]",
+       quote(name));
 }
 
 Profile Profile::selected(const Environment& environment) {

@@ -15,8 +15,10 @@ struct Profile {
   std::map<std::string, std::string, std::less<>> settings;
   bool has_keys_in_credentials_file = false;
 
-  // Reads the files now. Throws kInvalidArgument if one is malformed, or lacks a profile other
-  // than "default".
+  // Reads the files now. Throws kInvalidArgument if one is malformed. Empty if they lack the
+  // profile, unless it is "default".
+  static std::optional<Profile> find(const Environment& environment, const std::string& name);
+  // The same, but a profile that is lacking throws too.
   static Profile load(const Environment& environment, const std::string& name);
   // The one that AWS_PROFILE names.
   static Profile selected(const Environment& environment);

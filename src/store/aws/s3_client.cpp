@@ -6,6 +6,7 @@
 #include "base/sha256.h"
 #include "base/text.h"
 #include "store/aws/credential_services.h"
+#include "store/aws/service_credentials.h"
 
 namespace pulse::aws {
 namespace {
@@ -21,7 +22,8 @@ bool refuses_credentials(const S3Reply& reply) {
   const std::string& code = reply.error.code;
   return reply.response.status == 401 || says_expired(reply) || code == "InvalidToken" ||
          code == "InvalidTokenId" || code == "TokenRefreshRequired" ||
-         code == "InvalidAccessKeyId" || code == "SignatureDoesNotMatch";
+         code == "InvalidAccessKeyId" || code == "SignatureDoesNotMatch" ||
+         code == "InvalidSecurity" || code == "InvalidAuthentication";
 }
 
 // Whether a read was sent on to a presigned address. Amazon's redirects to another region are not
@@ -31,7 +33,8 @@ bool redirects_read(const S3Call& call, const S3Reply& reply) {
          reply.error.code.empty();
 }
 
-bool may_pay(const Environment& environment) {
+bool may_pay(const Bucket& bucket, const Environment& environment) {
+  if (bucket.service != Service::kS3 || bucket.is_directory()) return false;
   constexpr std::string_view kName = "PULSE_S3_REQUESTER_PAYS";
   const std::string value = lower_case(environment.get(kName));
   if (value.empty() || environment.is_true(kName)) return true;
@@ -64,10 +67,9 @@ void check_clock(const S3Reply& reply) {
 S3Client::S3Client(Bucket bucket, const Environment& environment, HttpSettings settings)
     : bucket_(std::move(bucket)),
       http_(std::move(settings)),
-      credentials_(configured_credentials(environment, http_)),
+      credentials_(credentials_for(bucket_.service, environment, http_)),
       sessions_([this](const Cancel& cancel) { return create_session(cancel); }),
-      payment_(may_pay(environment) && !bucket_.is_directory() ? Payment::kNotYetOffered
-                                                               : Payment::kNever) {}
+      payment_(may_pay(bucket_, environment) ? Payment::kNotYetOffered : Payment::kNever) {}
 
 S3Reply S3Client::send(const S3Call& call, const Cancel& cancel) {
   return send_with(bucket_.is_directory() ? sessions_ : credentials_, call, cancel);
@@ -80,6 +82,10 @@ HttpResponse S3Client::get_unsigned(const std::string& key, const Cancel& cancel
 S3Reply S3Client::send_with(CredentialCache& cache, const S3Call& call, const Cancel& cancel) {
   Signing signing{.service = bucket_.is_directory() ? "s3express" : "s3",
                   .body_sha256 = call.body_sha256.empty() ? to_hex(sha256({})) : call.body_sha256};
+  if (bucket_.service == Service::kGoogle) {
+    signing.service = "storage";
+    signing.for_google = true;
+  }
   if (&cache == &sessions_) signing.token_header = "x-amz-s3session-token";
   bool moved = false;
   bool renewed = false;
@@ -114,8 +120,10 @@ S3Reply S3Client::send_signed(const S3Call& call, const Credentials& credentials
   if (call.ask_before_sending) request.headers["expect"] = "100-continue";
   S3Reply reply{http_.send(request, cancel)};
   reply.error = service_error(reply.response);
-  reply.error.message = without_secret(without_secret(reply.error.message, credentials.secret),
-                                       credentials.session_token);
+  for (const std::string& secret :
+       {credentials.secret, credentials.session_token, credentials.access_token}) {
+    reply.error.message = without_secret(reply.error.message, secret);
+  }
   return reply;
 }
 
@@ -162,16 +170,16 @@ void S3Client::check_reachable(const S3Reply& reply, const std::string& region) 
   const int status = reply.response.status;
   if (status < 300) return;
   check_clock(reply);
+  const bool is_s3 = bucket_.service == Service::kS3;
   if (reply.error.code == "NoSuchBucket") {
-    fail(Code::kDenied,
-         "the bucket {} does not exist; create it, or check its name and AWS_ENDPOINT_URL",
-         quote(bucket_.name));
+    fail(Code::kDenied, "the bucket {} does not exist; create it, or check its name and {}",
+         quote(bucket_.name), is_s3 ? "AWS_ENDPOINT_URL" : "that the credentials may see it");
   }
   if (refuses_credentials(reply)) {
     with_context("the credentials are wrong or have expired",
                  [&] { fail_reply(reply.response, reply.error); });
   }
-  if (status < 400) {
+  if (status < 400 && is_s3) {
     const std::string other_region = named_region(reply);
     fail(Code::kDenied,
          "the server redirects ({}) to {}; set AWS_REGION and AWS_ENDPOINT_URL to the bucket's own",

@@ -8,7 +8,8 @@
 
 // src/store/aws holds the S3 protocol. S3Client signs a call (sigv4.h) and sends it to a Bucket.
 // profile.h reads AWS's configuration files, credentials.h finds and caches credentials, and
-// credential_services.h fetches temporary ones. Uploader adapts writes to what a server supports.
+// credential_services.h fetches temporary ones. service_credentials.h keeps those of AWS, Google
+// and Hugging Face apart. Uploader adapts writes to what a server supports.
 namespace pulse::aws {
 
 struct S3Call {

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/sha256.h"
+#include "base/text.h"
 
 namespace pulse::aws {
 namespace {
@@ -44,9 +45,16 @@ void sign(HttpRequest& request, const Url& url, const Query& query, const Creden
   const std::string query_text = encode_query(query);
   request.url =
       url.text() + (url.path.empty() ? "/" : "") + (query.empty() ? "" : "?" + query_text);
+  if (!credentials.access_token.empty()) {
+    request.headers["authorization"] = "Bearer " + credentials.access_token;
+    return;
+  }
+  const std::string version = signing.for_google ? "GOOG4" : "AWS4";
+  const std::string terminator = lower_case(version) + "_request";
+  const std::string extension = signing.for_google ? "x-goog-" : "x-amz-";
   request.headers["host"] = url.authority();
-  request.headers["x-amz-date"] = stamp;
-  request.headers["x-amz-content-sha256"] = signing.body_sha256;
+  request.headers[extension + "date"] = stamp;
+  request.headers[extension + "content-sha256"] = signing.body_sha256;
   if (!credentials.session_token.empty()) {
     request.headers[signing.token_header] = credentials.session_token;
   }
@@ -61,14 +69,14 @@ void sign(HttpRequest& request, const Url& url, const Query& query, const Creden
       fmt::format("{}\n{}\n{}\n{}\n{}\n{}", request.method, url.path.empty() ? "/" : url.path,
                   query_text, lines, names, signing.body_sha256);
   const std::string scope =
-      fmt::format("{}/{}/{}/aws4_request", day, signing.region, signing.service);
+      fmt::format("{}/{}/{}/{}", day, signing.region, signing.service, terminator);
 
-  Hash key = hmac(view_of("AWS4" + credentials.secret), day);
-  key = hmac(hmac(hmac(key, signing.region), signing.service), "aws4_request");
-  const Hash signature = hmac(key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", stamp, scope,
+  Hash key = hmac(view_of(version + credentials.secret), day);
+  key = hmac(hmac(hmac(key, signing.region), signing.service), terminator);
+  const Hash signature = hmac(key, fmt::format("{}-HMAC-SHA256\n{}\n{}\n{}", version, stamp, scope,
                                                to_hex(sha256(view_of(canonical)))));
   request.headers["authorization"] =
-      fmt::format("AWS4-HMAC-SHA256 Credential={}/{}, SignedHeaders={}, Signature={}",
+      fmt::format("{}-HMAC-SHA256 Credential={}/{}, SignedHeaders={}, Signature={}", version,
                   credentials.key_id, scope, names, to_hex(signature));
 }
 

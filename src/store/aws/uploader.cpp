@@ -48,10 +48,22 @@ bool rejects_condition(const S3Reply& reply) {
 
 }  // namespace
 
-S3Call Uploader::create_call(const std::string& key, ByteView body) {
+// Google and the Hub document their conditions, so those are never dropped. Google always gets a
+// checksum, because an access token signs no body.
+Uploader::Uploader(S3Client& client)
+    : client_(client),
+      condition_(client.bucket().service == Service::kS3 ? Condition::kUnknown
+                                                         : Condition::kHonoured),
+      needs_checksum_(client.bucket().service == Service::kGoogle) {}
+
+S3Call Uploader::create_call(const std::string& key, ByteView body) const {
   // A day, not for ever: a stream may be deleted and started again under the same keys.
   S3Call call = upload_call(key, body, "max-age=86400");
-  call.request.headers[kCondition] = "*";
+  if (client_.bucket().service == Service::kGoogle) {
+    call.request.headers["x-goog-if-generation-match"] = "0";  // It ignores If-None-Match here.
+  } else {
+    call.request.headers[kCondition] = "*";
+  }
   return call;
 }
 

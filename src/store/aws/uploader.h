@@ -7,14 +7,14 @@
 namespace pulse::aws {
 
 // Adapts uploads to the server, which it learns about from refusals. It adds a checksum if the
-// bucket demands one, and drops If-None-Match if the server does not support it. Threads may share
-// it.
+// bucket demands one, and drops If-None-Match if an S3 server does not support it. Threads may
+// share it.
 class Uploader {
  public:
-  explicit Uploader(S3Client& client) : client_(client) {}
+  explicit Uploader(S3Client& client);
 
   // A created object never changes, so a CDN may cache it. An overwritten one is marked no-cache.
-  static S3Call create_call(const std::string& key, ByteView body);
+  [[nodiscard]] S3Call create_call(const std::string& key, ByteView body) const;
   static S3Call overwrite_call(const std::string& key, ByteView body);
 
   // One attempt. Pass the same `call` to a retry, which then asks before it resends a large body.
@@ -28,8 +28,8 @@ class Uploader {
   void learn_condition(int status, bool was_sent);
 
   S3Client& client_;
-  std::atomic<Condition> condition_{Condition::kUnknown};
-  std::atomic<bool> needs_checksum_{false};
+  std::atomic<Condition> condition_;
+  std::atomic<bool> needs_checksum_;
 };
 
 }  // namespace pulse::aws

@@ -55,7 +55,11 @@ ServiceError service_error(const HttpResponse& response) {
   }
   pugi::xml_node error = document.child("Error");
   if (error.empty()) error = document.child("ErrorResponse").child("Error");
-  return {error.child_value("Code"), error.child_value("Message"), error.child_value("Region")};
+  // Google gives the cause in Details.
+  const std::string_view details = error.child_value("Details");
+  return {error.child_value("Code"),
+          details.empty() ? error.child_value("Message") : std::string(details),
+          error.child_value("Region")};
 }
 
 void fail_reply(const HttpResponse& response, const ServiceError& error) {

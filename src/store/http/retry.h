@@ -6,6 +6,9 @@
 
 namespace pulse {
 
+// How long the one try of a best-effort put may take.
+constexpr Seconds kBestEffortTime{2};
+
 struct RetryPolicy {
   int attempts = 8;
   Seconds first_delay{0.1};

@@ -28,6 +28,8 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
       const std::string endpoint = "https://s3.localhost" + tls.substr(tls.rfind(':'));
       writer_ = open_s3_store(new_s3_location(),
                               settings_for(endpoint, {{"PULSE_S3_ADDRESSING", "virtual"}}));
+    } else if (kind == "gs" || kind == "hf") {
+      writer_ = open_at(kind, server_setting("PULSE_TEST_BUCKET") + "/" + name + "/a run+é");
     } else if (kind == "http_public_bucket") {
       const std::string path = server_setting("PULSE_TEST_PUBLIC_BUCKET") + "/" + name;
       writer_ = open_s3_store("s3://" + path, settings_for(s3));
@@ -204,7 +206,8 @@ TEST_P(ReadOnlyStore, RefusesToWriteOrList) {
   EXPECT_TRUE(fails([&] { store_->list("", {}); }, Code::kDenied, "read-only"));
 }
 
-const auto kWritable = ::testing::Values("directory", "s3", "s3_odd_prefix", "s3_tls_virtual_host");
+const auto kWritable =
+    ::testing::Values("directory", "s3", "s3_odd_prefix", "s3_tls_virtual_host", "gs", "hf");
 const auto kReadOnly = ::testing::Values("http_public_bucket", "https_static");
 const auto kName = [](const auto& test) { return test.param; };
 INSTANTIATE_TEST_SUITE_P(Writable, EveryStore, kWritable, kName);

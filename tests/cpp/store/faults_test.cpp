@@ -14,39 +14,58 @@ const Variables kImpatient = {{"PULSE_STORE_STALL_TIMEOUT", "0.3"}, {"PULSE_STOR
 // "object" exists, and the proxy has seen no request yet.
 class S3Faults : public ::testing::Test {
  protected:
-  S3Faults() {
+  explicit S3Faults(std::string service = "s3") : service_(std::move(service)) {
     direct_ = open_s3_store("s3://" + path_, settings_for(server_setting("AWS_ENDPOINT_URL")));
     direct_->put("object", body_, false, {});
   }
   std::shared_ptr<Store> open_s3(Variables changes = {}) {
-    return open_s3_store("s3://" + path_, settings_for(proxy_.url(), std::move(changes)));
+    return open_at(service_, path_, std::move(changes));
   }
   std::shared_ptr<Store> open_http(Variables changes = {}) {
     return open_http_store(proxy_.url() + "/" + path_,
                            settings_for(proxy_.url(), std::move(changes)));
   }
 
-  Mock proxy_{"PULSE_TEST_PROXY"};
+  // The Hub's gateway serves no unsigned request.
+  [[nodiscard]] bool has_public_address() const { return service_ != "hf"; }
+
+  std::string service_;
+  Mock proxy_{mock_of(service_)};
+  Mock body_sender_{service_ == "hf" ? "PULSE_TEST_HUB_CDN" : mock_of(service_)};
   std::string path_ = server_setting("PULSE_TEST_PUBLIC_BUCKET") + "/" + random_hex(6);
   Bytes body_ = random_bytes(100'000, 1);
   std::shared_ptr<Store> direct_;
   std::shared_ptr<Store> store_ = open_s3();
 };
 
-class PassingFault : public S3Faults, public ::testing::WithParamInterface<std::string> {};
+class EveryService : public S3Faults, public ::testing::WithParamInterface<std::string> {
+ protected:
+  EveryService() : S3Faults(GetParam()) {}
+};
+const auto kServices = ::testing::Values("s3", "gs_token", "hf");
+INSTANTIATE_TEST_SUITE_P(All, EveryService, kServices, [](const auto& test) { return test.param; });
+
+class PassingFault : public S3Faults,
+                     public ::testing::WithParamInterface<std::tuple<std::string, std::string>> {
+ protected:
+  PassingFault() : S3Faults(std::get<0>(GetParam())) {}
+  std::string fault_ = std::get<1>(GetParam());
+};
 
 TEST_P(PassingFault, IsRetriedOnEveryCall) {
   const auto despite_fault = [&](const auto& call) {
     proxy_.reset();
-    proxy_.inject(GetParam(), 2);
+    proxy_.inject(fault_, 2);
     call();
     EXPECT_EQ(proxy_.fired(), 2);
     EXPECT_EQ(proxy_.count(), 3);
   };
   despite_fault([&] { EXPECT_TRUE(store_->get("object", kAny, {}) == body_); });
-  despite_fault([&] { EXPECT_TRUE(open_http()->get("object", kAny, {}) == body_); });
   despite_fault([&] { EXPECT_EQ(store_->size("object", {}), body_.size()); });
-  despite_fault([&] { EXPECT_EQ(open_http()->size("object", {}), body_.size()); });
+  if (has_public_address()) {
+    despite_fault([&] { EXPECT_TRUE(open_http()->get("object", kAny, {}) == body_); });
+    despite_fault([&] { EXPECT_EQ(open_http()->size("object", {}), body_.size()); });
+  }
   despite_fault([&] { EXPECT_TRUE(store_->create("new", body_, {})); });
   despite_fault([&] { store_->put("latest", body_, false, {}); });
   despite_fault([&] { store_->remove("object", {}); });
@@ -55,9 +74,10 @@ TEST_P(PassingFault, IsRetriedOnEveryCall) {
 }
 
 TEST_P(PassingFault, IsNeverTakenForSuccessOrAbsence) {
-  proxy_.inject(GetParam());
+  proxy_.inject(fault_);
   EXPECT_TRUE(fails([&] { store_->get("object", kAny, {}); }, Code::kUnavailable, "tried 4 times"));
-  EXPECT_TRUE(fails([&] { open_http()->get("object", kAny, {}); }, Code::kUnavailable, "/object"));
+  const auto reader = has_public_address() ? open_http() : store_;
+  EXPECT_TRUE(fails([&] { reader->get("object", kAny, {}); }, Code::kUnavailable, "/object"));
   EXPECT_TRUE(fails([&] { (void)store_->create("new", body_, {}); }, Code::kUnavailable, "/new"));
   EXPECT_TRUE(fails([&] { store_->remove("object", {}); }, Code::kUnavailable));
   EXPECT_TRUE(fails([&] { store_->list("", {}); }, Code::kUnavailable));
@@ -66,25 +86,46 @@ TEST_P(PassingFault, IsNeverTakenForSuccessOrAbsence) {
   EXPECT_EQ(proxy_.fired(), 5 * 4 + 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, PassingFault,
-                         ::testing::Values("409", "429", "500", "503", "reset", "error_page",
-                                           "error_document", "throttled", "kms_throttled",
-                                           "prior_request"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(Amazon, PassingFault,
+                         ::testing::Combine(::testing::Values("s3"),
+                                            ::testing::Values("409", "429", "500", "503", "reset",
+                                                              "error_page", "error_document",
+                                                              "throttled", "kms_throttled",
+                                                              "prior_request")),
+                         [](const auto& test) { return std::get<1>(test.param); });
+INSTANTIATE_TEST_SUITE_P(Others, PassingFault,
+                         ::testing::Combine(::testing::Values("gs", "hf"),
+                                            ::testing::Values("409", "429", "500", "503", "reset",
+                                                              "error_page", "error_document")),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + "_" + std::get<1>(test.param);
+                         });
 
-TEST_F(S3Faults, ABodyThatEndsEarlyIsNeverReturned) {
-  for (const auto& store : {store_, open_http()}) {
+TEST_P(EveryService, ABodyThatEndsEarlyIsNeverReturned) {
+  for (const auto& store : {store_, has_public_address() ? open_http() : store_}) {
     for (const char* fault : {"short_body", "short_body_without_length"}) {
-      proxy_.reset();
-      proxy_.inject(fault, 5);
+      body_sender_.reset();
+      body_sender_.inject(fault, 5);
       EXPECT_TRUE(fails([&] { store->get("object", kAny, {}); }, Code::kUnavailable, "cut short"));
       EXPECT_TRUE(store->get("object", kAny, {}) == body_);
-      EXPECT_EQ(proxy_.fired(), 5);
+      EXPECT_EQ(body_sender_.fired(), 5);
     }
   }
 }
 
-TEST_F(S3Faults, ACreateThatMeetsItselfSaysThatTheKeyIsTaken) {
+TEST_P(EveryService, AnUploadThatIsDamagedOnItsWayIsSentAgain) {
+  proxy_.inject("corrupt_upload", 1, "PUT");
+  EXPECT_TRUE(store_->create("new", body_, {}));
+  EXPECT_EQ(proxy_.count("PUT"), 2);
+  EXPECT_TRUE(direct_->get("new", kAny, {}) == body_);
+}
+
+TEST_P(EveryService, TheProbeFindsAProxyThatDropsTheCondition) {
+  proxy_.inject("ignore_conditions");
+  EXPECT_FALSE(honours_create_only(*store_, {}));
+}
+
+TEST_P(EveryService, ACreateThatMeetsItselfSaysThatTheKeyIsTaken) {
   for (const std::string fault : {"lost_reply", "late_write"}) {
     proxy_.reset();
     proxy_.inject(fault, fault == "lost_reply" ? 1 : 2, "PUT");
@@ -105,7 +146,7 @@ TEST_F(S3Faults, TheProbeFindsAStoreWithoutConditionalWrites) {
   }
 }
 
-TEST_F(S3Faults, AStoreThatPassedTheProbeIsNeverWrittenWithoutTheCondition) {
+TEST_P(EveryService, AStoreThatPassedTheProbeIsNeverWrittenWithoutTheCondition) {
   ASSERT_TRUE(honours_create_only(*store_, {}));
   proxy_.inject("refuse_conditions");
   EXPECT_TRUE(fails([&] { (void)store_->create("object", {}, {}); }, Code::kDenied, "501"));
@@ -220,7 +261,7 @@ TEST_F(S3Faults, ADirectoryBucketIsUsedThroughSessions) {
   EXPECT_TRUE(fails([&] { open_s3()->size("object", {}); }, Code::kDenied, "CreateSession"));
 }
 
-TEST_F(S3Faults, ShortAndEmptyPagesAreFollowedToTheEnd) {
+TEST_P(EveryService, ShortAndEmptyPagesAreFollowedToTheEnd) {
   for (int key = 0; key < 6; ++key) direct_->put(fmt::format("data/{}", key), {}, false, {});
   proxy_.inject("short_pages");
   EXPECT_EQ(store_->list("", {}).size(), 7U);
@@ -249,31 +290,31 @@ TEST_F(S3Faults, WrongCredentialsAreNotTakenForAbsence) {
   EXPECT_EQ(proxy_.count(), 6);
 }
 
-TEST_F(S3Faults, ARefusedReadOfAnObjectThatIsListedIsNotTakenForAbsence) {
+TEST_P(EveryService, ARefusedReadOfAnObjectThatIsListedIsNotTakenForAbsence) {
   EXPECT_TRUE(store_->get("object", kAny, {}));
   proxy_.inject("403", 0, "GET", "/object$");
   EXPECT_TRUE(fails([&] { store_->get("object", kAny, {}); }, Code::kDenied, "AccessDenied"));
 }
 
-TEST_F(S3Faults, WithdrawnAccessIsNotTakenForAbsence) {
+TEST_P(EveryService, WithdrawnAccessIsNotTakenForAbsence) {
   EXPECT_FALSE(store_->get("missing", kAny, {}));
   proxy_.inject("403");
   EXPECT_TRUE(fails([&] { store_->get("object", kAny, {}); }, Code::kDenied, "AccessDenied"));
 }
 
-TEST_F(S3Faults, ALargeUploadThatIsRefusedEarlyGivesTheReason) {
+TEST_P(EveryService, ALargeUploadThatIsRefusedEarlyGivesTheReason) {
   proxy_.inject("403_early", 0, "PUT", "/new$");
   EXPECT_TRUE(fails([&] { (void)store_->create("new", Bytes(16 * kMiB), {}); }, Code::kDenied));
 }
 
-TEST_F(S3Faults, AHintThatIsWrittenTooOftenIsDropped) {
+TEST_P(EveryService, AHintThatIsWrittenTooOftenIsDropped) {
   proxy_.inject("one_write_a_second");
   for (int turn = 0; turn < 10; ++turn) store_->put("latest", view_of("1"), true, {});
   EXPECT_GE(proxy_.fired(), 1);
   EXPECT_EQ(proxy_.count(), 10);
 }
 
-TEST_F(S3Faults, ClockSkewIsNamed) {
+TEST_P(EveryService, ClockSkewIsNamed) {
   proxy_.inject("skewed_clock");
   EXPECT_TRUE(
       fails([&] { store_->get("object", kAny, {}); }, Code::kDenied, "s behind the server"));
@@ -287,7 +328,7 @@ TEST_F(S3Faults, TheBucketsRegionIsLearnedOnce) {
   EXPECT_EQ(proxy_.fired(), 1);
 }
 
-TEST_F(S3Faults, AMissingBucketIsNotAnEmptyStream) {
+TEST_P(EveryService, AMissingBucketIsNotAnEmptyStream) {
   path_ = "no-such-bucket/run";
   EXPECT_TRUE(fails([&] { open_s3()->get("latest", kAny, {}); }, Code::kDenied, "does not exist"));
 }
@@ -299,10 +340,10 @@ TEST_F(S3Faults, RetryAfterIsObeyed) {
   EXPECT_GE(std::chrono::steady_clock::now() - start, Seconds(1));
 }
 
-TEST_F(S3Faults, AStallIsCutOffAndRetried) {
-  proxy_.inject("stalled_body", 1);
+TEST_P(EveryService, AStallIsCutOffAndRetried) {
+  body_sender_.inject("stalled_body", 1);
   EXPECT_TRUE(open_s3(kImpatient)->get("object", kAny, {}) == body_);
-  EXPECT_EQ(proxy_.fired(), 1);
+  EXPECT_EQ(body_sender_.fired(), 1);
   proxy_.reset();
   proxy_.inject("stall");
   const auto store = open_s3({{"PULSE_STORE_STALL_TIMEOUT", "0.2"}, {"PULSE_STORE_ATTEMPTS", "1"}});
@@ -321,7 +362,7 @@ TEST_F(S3Faults, ASlowTransferIsNoStall) {
   EXPECT_GE(std::chrono::steady_clock::now() - start, Seconds(2));
 }
 
-TEST_F(S3Faults, CancellingEndsAStallAndABackoff) {
+TEST_P(EveryService, CancellingEndsAStallAndABackoff) {
   const auto read = [&](const Cancel& cancel) { store_->get("object", kAny, cancel); };
   const auto write = [&](const Cancel& cancel) {
     store_->put("a", Bytes(8 * kMiB), false, cancel);

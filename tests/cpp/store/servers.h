@@ -40,6 +40,31 @@ inline std::string new_s3_location() {
   return fmt::format("s3://{}/{}", server_setting("PULSE_TEST_BUCKET"), random_hex(6));
 }
 
+// The variable that holds the address of the mock for "s3", "gs", "gs_token" or "hf".
+inline std::string mock_of(const std::string& service) {
+  if (service == "s3") return "PULSE_TEST_PROXY";
+  return service == "hf" ? "PULSE_TEST_HUB" : "PULSE_TEST_GOOGLE";
+}
+
+// Opens `path`, which is BUCKET/PREFIX, through the service's mock. `changes` come first.
+inline std::shared_ptr<Store> open_at(const std::string& service, const std::string& path,
+                                      Variables changes = {}) {
+  const std::string url = server_setting(mock_of(service));
+  if (service == "s3") return open_s3_store("s3://" + path, settings_for(url, std::move(changes)));
+  changes.insert({{"PULSE_HF_S3_ENDPOINT", url}, {"PULSE_GCS_ENDPOINT", url}});
+  if (service == "gs_token") {
+    changes.emplace("PULSE_GCS_TOKEN_COMMAND", "echo ya29.secret-token");
+  } else if (service == "gs") {
+    changes.insert(
+        {{"AWS_ACCESS_KEY_ID", "GOOG1TESTKEY"}, {"AWS_SECRET_ACCESS_KEY", "secret-for-google"}});
+  } else {
+    changes.insert(
+        {{"AWS_ACCESS_KEY_ID", "HFAKWRITE"}, {"AWS_SECRET_ACCESS_KEY", "secret-for-writing"}});
+  }
+  return open_s3_store((service == "hf" ? "hf://buckets/my-org/" : "gs://") + path,
+                       settings_for(server_setting("PULSE_TEST_PROXY"), std::move(changes)));
+}
+
 // One of the mock servers, with no faults and no requests counted at the start and at the end.
 class Mock {
  public:

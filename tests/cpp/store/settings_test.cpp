@@ -49,7 +49,12 @@ TEST(Location, AMalformedOneIsRefusedWithoutShowingAPassword) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "empty"},
       {"s3:/bucket/run", "lacks a slash"},
-      {"gs://bucket/run", "not supported"},
+      {"az://bucket/run", "not supported"},
+      {"gs://key:hunter2@bucket/run", "gs://bucket/prefix"},
+      {"hf://org/model", "hf://buckets/OWNER/BUCKET"},
+      {"hf://buckets/org", "hf://buckets/OWNER/BUCKET"},
+      {"hf://buckets/../b/run", "hf://buckets/OWNER/BUCKET"},
+      {"hf://buckets/org/b//run", "empty"},
       {"file://run", "absolute"},
       {"s3://", "s3://bucket/prefix"},
       {"s3://key:hunter2@localhost/run", "AWS_ENDPOINT_URL"},
