@@ -80,6 +80,13 @@ std::shared_ptr<const OpenGroup> GroupCache::open(const Link& link, size_t group
   return cached->group;
 }
 
+void GroupCache::clear() {
+  const std::lock_guard lock(mutex_);
+  places_.clear();
+  newest_first_.clear();
+  cost_ = 0;
+}
+
 std::shared_ptr<GroupCache::CachedGroup> GroupCache::find_or_add(const GroupEntry& entry) {
   const std::lock_guard lock(mutex_);
   if (const auto place = places_.find(&entry); place != places_.end()) {

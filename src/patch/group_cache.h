@@ -33,6 +33,7 @@ class GroupCache {
   // Whether the budget is enough that a pass through the weights opens each group only about once.
   [[nodiscard]] bool holds_every_link() const { return wanted_ == budget_; }
   std::shared_ptr<const OpenGroup> open(const Link& link, size_t group);
+  void clear();
 
  private:
   struct CachedGroup {

@@ -38,6 +38,8 @@ class Replay final : public Weights {
                               MutableByteView scratch) const override;
   // The size of piece that makes the best use of the processor's cache and of the GroupCache.
   [[nodiscard]] uint64_t piece_bytes() const;
+  // Frees the groups that reads have opened. A later read opens them again.
+  void close_groups() const { groups_.clear(); }
 
   // A chunk as one link stores it.
   struct Stored {
