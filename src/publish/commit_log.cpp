@@ -26,11 +26,6 @@ std::optional<uint64_t> newest_listed(Store& store, const Cancel& cancel) {
 
 std::string location_hash(const Store& store) { return to_hex(sha256(view_of(store.describe()))); }
 
-int64_t now_ms() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
-}
-
 }  // namespace
 
 CommitLog::CommitLog(const PublisherContext& context)
@@ -288,7 +283,7 @@ Bytes CommitLog::commit(Manifest draft, const Cancel& cancel) {
   }
   draft.anchor =
       draft.full() ? AnchorMark{draft.version, draft.data.bytes, draft.patch_bytes} : now.anchor;
-  draft.time_ms = now_ms();
+  draft.time_ms = unix_now().time_since_epoch().count();
   Bytes encoded = draft.encode(options_.key);
   Manifest::decode(encoded);  // Throws if readers would refuse this manifest.
   unconfirmed_ = encoded;

@@ -46,13 +46,25 @@ std::optional<Lease::Record> Lease::read(Store& store, const Cancel& cancel) {
     const auto number = [&](const char* name) {
       return std::strtoull(notes[name].c_str(), nullptr, 10);
     };
-    return Record{notes["writer"],    notes["holder"],
-                  notes["machine"],   number("process"),
-                  number("renewals"), std::min<uint64_t>(number("seconds"), kMostSeconds)};
+    return Record{notes["writer"],
+                  notes["holder"],
+                  notes["machine"],
+                  number("process"),
+                  number("renewals"),
+                  std::min<uint64_t>(number("seconds"), kMostSeconds),
+                  std::min<uint64_t>(number("time_ms"), INT64_MAX / 2)};
   } catch (const Error& error) {
     if (!is_unusable(error)) throw;
     return std::nullopt;
   }
+}
+
+std::optional<Lease::Sighting> Lease::look(Store& store, const Cancel& cancel) {
+  const std::optional<Record> record = read(store, cancel);
+  if (!record) return std::nullopt;
+  Sighting seen{record->seconds != 0 && !has_exited(record->machine, record->process)};
+  if (record->time_ms != 0) seen.renewed = UnixTime(std::chrono::milliseconds(record->time_ms));
+  return seen;
 }
 
 void Lease::write(Store& store, const Cancel& cancel) const {
@@ -61,7 +73,8 @@ void Lease::write(Store& store, const Cancel& cancel) const {
                        {"machine", own_.machine},
                        {"process", std::to_string(own_.process)},
                        {"renewals", std::to_string(own_.renewals)},
-                       {"seconds", std::to_string(own_.seconds)}};
+                       {"seconds", std::to_string(own_.seconds)},
+                       {"time_ms", std::to_string(unix_now().time_since_epoch().count())}};
   store.put(keys::kLease, encode_notes(kLeaseKind, notes), false, cancel);
 }
 

@@ -18,6 +18,14 @@ class Lease {
   Lease(const StreamAccess& access, RetryingStore& retrying, const Observer& observer)
       : access_(access), retrying_(retrying), observer_(observer) {}
 
+  // What one look at the record shows.
+  struct Sighting {
+    bool held = false;  // It was not released, and its process is not known to have exited.
+    std::optional<UnixTime> renewed;  // On the holder's clock.
+  };
+  // Empty if the record is damaged.
+  static std::optional<Sighting> look(Store& store, const Cancel& cancel);
+
   // Takes the lease, and renews it from then on. Unless `by_force`, it first waits for another's
   // lease to expire, and throws kFenced if that one is being renewed. Does nothing if this already
   // holds it.
@@ -42,6 +50,7 @@ class Lease {
     uint64_t process = 0;
     uint64_t renewals = 0;
     uint64_t seconds = 0;  // How long it lasts unless renewed. 0 once it is released.
+    uint64_t time_ms = 0;  // Only for `look`. 0 in a record that has none.
 
     bool operator==(const Record&) const = default;
   };

@@ -120,6 +120,11 @@ std::optional<Hash> History::stored_hash(uint64_t version) {
   return sha256(*entry(version).bytes);
 }
 
+const Bytes& History::manifest_bytes(uint64_t version) {
+  manifest(version);
+  return *entry(version).bytes;
+}
+
 std::optional<uint64_t> History::find_step(uint64_t step, uint64_t newest) {
   for (uint64_t last = newest;;) {
     const uint64_t first = manifest(last)->run_start;

@@ -39,6 +39,8 @@ class History {
                        const std::function<uint64_t()>& likely_end);
   // The hash of a manifest's stored bytes, even if they are damaged. Empty if they are absent.
   std::optional<Hash> stored_hash(uint64_t version);
+  // The bytes that `manifest` has decoded. It throws as that does.
+  const Bytes& manifest_bytes(uint64_t version);
 
   // The newest version, up to `newest`, with this step.
   std::optional<uint64_t> find_step(uint64_t step, uint64_t newest);

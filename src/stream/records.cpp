@@ -268,6 +268,7 @@ Bytes VersionRecord::encode(const std::optional<SigningKey>& key) const {
   out["manifest"] = to_hex(manifest);
   if (kind == Kind::kPin) {
     out["name"] = name;
+    if (time) out["time_ms"] = time->time_since_epoch().count();
   } else {
     out["data"] = data ? payload_json(*data) : Json();
   }
@@ -284,6 +285,8 @@ VersionRecord VersionRecord::decode(ByteView bytes, Kind kind) {
   read.manifest = in.hash("manifest");
   if (kind == Kind::kPin) {
     read.name = in.text("name");
+    if (in.has("time_ms"))
+      read.time = UnixTime(std::chrono::milliseconds(in.number("time_ms", INT64_MAX / 2)));
   } else if (in.has("data")) {
     read.data = read_payload(in.object("data"), read.version);
   }

@@ -79,6 +79,8 @@ struct VersionRecord {
   std::optional<Payload> data;  // An anchor record without it is a tombstone.
   std::string name;             // Only for a pin.
   std::optional<PublicKey> signer;
+  // When a pin was set. It rises with each move. The first release wrote none.
+  std::optional<UnixTime> time;
 
   static VersionRecord about(const Manifest& manifest, Kind kind);
   [[nodiscard]] bool is_about(const Manifest& other) const;
@@ -112,6 +114,11 @@ struct Position {
   [[nodiscard]] Metadata to_notes() const;
   static std::optional<Position> from_notes(const Metadata& notes);
 };
+
+// This machine's clock, as records hold it.
+inline UnixTime unix_now() {
+  return std::chrono::floor<UnixTime::duration>(std::chrono::system_clock::now());
+}
 
 // A checksummed record of text fields, for the lease and for state on a local disk. `kind` names
 // what it is.
