@@ -38,11 +38,21 @@ void place_groups(Link& link) {
 void check_new_tensors_fit(const Link& link) {
   uint64_t new_bytes = 0;
   for (size_t tensor = 0; tensor < link.new_layout->tensors().size(); ++tensor) {
-    if (!link.origin(tensor)) new_bytes += link.new_layout->bytes(tensor);
+    if (!link.origin(tensor) && link.base_tensor(tensor) == nullptr)
+      new_bytes += link.new_layout->bytes(tensor);
   }
   if (new_bytes / kCellBytes > link.index->part_bytes()) {
     fail(Code::kCorrupt, "the patch claims {} bytes of new tensors, which it is too small to hold",
          new_bytes);
+  }
+}
+
+void place_on_base_model(Link& link, const BaseTensors& model) {
+  for (const TensorInfo& info : link.new_layout->tensors()) {
+    const BaseTensors::Entry* entry = model.find(info);
+    const bool is_held = entry != nullptr && entry->is_held;
+    link.origins.push_back(is_held ? std::optional(entry->tensor) : std::nullopt);
+    link.in_base_model.push_back(is_held ? nullptr : entry);
   }
 }
 
@@ -61,7 +71,7 @@ std::optional<size_t> find_same(const Layout& before, const TensorInfo& info) {
 }
 
 std::optional<size_t> Link::origin(size_t tensor) const {
-  if (!index->base) return std::nullopt;
+  if (!index->base && !index->on_base_model) return std::nullopt;
   return origins.empty() ? tensor : origins[tensor];
 }
 
@@ -91,6 +101,10 @@ void Chain::append(std::shared_ptr<const PatchIndex> index, PartReader read_part
       index->base->weights != links_.back().index->target.weights) {
     fail(Code::kWrongBase, "the patch does not follow the one before it; check their order");
   }
+  if (index->on_base_model && (!base_model_ || !links_.empty())) {
+    fail(Code::kUnsupported,
+         "the patch builds on a stream's base model, so only a pull can apply it");
+  }
   const LayoutPtr after = files == Files::kIgnore ? layout_ : layout_after(layout_, *index);
   if (after->tensors().size() != index->counts.tensors ||
       after->total_bytes() != index->counts.dense_bytes) {
@@ -111,11 +125,12 @@ void Chain::append(std::shared_ptr<const PatchIndex> index, PartReader read_part
         link.origins.push_back(find_same(*layout_, info));
       }
     }
+    if (link.index->on_base_model) place_on_base_model(link, *base_model_);
     check_new_tensors_fit(link);
   }
   place_groups(link);
 
-  if (!link.index->base) {
+  if (!link.index->base && !link.index->on_base_model) {
     start_ = nullptr;
     links_.clear();
   }

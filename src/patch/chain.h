@@ -1,5 +1,6 @@
 #pragma once
 
+#include "patch/base_tensors.h"
 #include "patch/index.h"
 
 namespace pulse {
@@ -45,8 +46,13 @@ struct Link {
   std::vector<std::optional<size_t>> origins;
   std::vector<Group> groups;
   std::vector<PlacedSpan> spans;  // Sorted; they cover the weights exactly.
+  // For a patch on a base model: where each tensor with no origin gets its old bytes, if anywhere.
+  std::vector<const BaseTensors::Entry*> in_base_model;
 
   [[nodiscard]] std::optional<size_t> origin(size_t tensor) const;
+  [[nodiscard]] const BaseTensors::Entry* base_tensor(size_t tensor) const {
+    return in_base_model.empty() ? nullptr : in_base_model[tensor];
+  }
   [[nodiscard]] size_t group_at(uint64_t position) const;
 };
 
@@ -55,8 +61,11 @@ class Chain {
  public:
   enum class Files { kFollow, kIgnore };
 
-  // `start` is null if the first patch needs no base.
-  explicit Chain(LayoutPtr start) : start_(start), layout_(std::move(start)) {}
+  // `start` is null if the first patch needs no base. `base_model` is for a first patch that builds
+  // on one. Only its held tensors count as ancestors, and `start` is then their layout. To everyone
+  // but Replay, the others look like tensors that the patch adds.
+  explicit Chain(LayoutPtr start, BaseTensorsPtr base_model = nullptr)
+      : start_(start), layout_(std::move(start)), base_model_(std::move(base_model)) {}
 
   // Throws kWrongBase if the patch does not follow the one before, and kCorrupt if it is malformed.
   // Files::kIgnore skips the headers and side files, and needs a patch that keeps the same tensors.
@@ -75,6 +84,7 @@ class Chain {
  private:
   LayoutPtr start_;
   LayoutPtr layout_;
+  BaseTensorsPtr base_model_;
   std::vector<Link> links_;
 };
 

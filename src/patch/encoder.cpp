@@ -70,6 +70,7 @@ struct PatchEncoder::Coder {
     if (chunk.segment->has_base()) add_extent(totals.before, {range, scan.crcs.before});
     add_extent(totals.after, {range, scan.crcs.after});
     totals.changed += scan.changed;
+    totals.non_finite += scan.non_finite;
     read_bytes += range.size();
     chunks.push_back(range);
     if (group->full()) close_group();
@@ -161,6 +162,7 @@ void PatchEncoder::emit_from(Coder& coder) {
   for (const Extent& extent : totals.before) add_extent(totals_.before, extent);
   for (const Extent& extent : totals.after) add_extent(totals_.after, extent);
   totals_.changed += totals.changed;
+  totals_.non_finite += totals.non_finite;
   if (coder.read_bytes == 0) return;
   read_bytes_ += std::exchange(coder.read_bytes, 0);
   run_.observer.progress({"encode", read_bytes_, expected_bytes_});

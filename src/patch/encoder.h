@@ -65,6 +65,7 @@ class PatchEncoder {
     Extents before;
     Extents after;
     uint64_t changed = 0;
+    codec::NonFiniteChange non_finite;
   };
 
   // `emit` gets the groups in order, one at a time. `expected_bytes` is for progress reports.

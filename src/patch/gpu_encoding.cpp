@@ -193,8 +193,11 @@ class BatchEncoder {
                                  [&] { return downloads.get(i); });
         added_(chunks_[i], group_.add(pairs_[i].shape, comparison, chunks_[i].advance()));
       } else {
-        const uint64_t new_crc = add_whole(i, downloads.get(i)).crcs.after;
-        added_(chunks_[i], {{*old_crc++, new_crc}, rewritten(chunk).value_or(0)});
+        codec::ChunkScan scan = add_whole(i, downloads.get(i));
+        scan.crcs.before = *old_crc++;
+        scan.changed = rewritten(chunk).value_or(0);
+        scan.non_finite.old_unseen = true;
+        added_(chunks_[i], scan);
       }
     }
   }

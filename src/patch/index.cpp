@@ -11,8 +11,14 @@ namespace {
 
 constexpr Magic kIndexMagic{"PULSEIX", "a patch's index"};
 
-enum Flag : uint8_t { kHasBase = 1, kSameTensors = 2, kWeightsOnly = 4, kHasSha256 = 8 };
-constexpr uint8_t kKnownFlags = 15;
+enum Flag : uint8_t {
+  kHasBase = 1,
+  kSameTensors = 2,
+  kWeightsOnly = 4,
+  kHasSha256 = 8,
+  kOnBaseModel = 16
+};
+constexpr uint8_t kKnownFlags = 31;
 
 struct CodecEntry {
   std::string_view name;
@@ -126,7 +132,8 @@ Bytes PatchIndex::encode() const {
   ByteWriter out;
   kIndexMagic.write(out);
   out.fixed<uint8_t>((base ? kHasBase : 0) | (same_tensors ? kSameTensors : 0) |
-                     (weights_only ? kWeightsOnly : 0) | (sha256 ? kHasSha256 : 0));
+                     (weights_only ? kWeightsOnly : 0) | (sha256 ? kHasSha256 : 0) |
+                     (on_base_model ? kOnBaseModel : 0));
   out.fixed(static_cast<uint8_t>(codec_id(codec)));
   if (base) write_state(out, *base, weights_only);
   write_state(out, target, weights_only);
@@ -162,6 +169,7 @@ PatchIndex PatchIndex::decode(ByteView bytes) {
   PatchIndex index{read_codec(in)};
   index.same_tensors = (flags & kSameTensors) != 0;
   index.weights_only = (flags & kWeightsOnly) != 0;
+  index.on_base_model = (flags & kOnBaseModel) != 0;
   if ((flags & kHasBase) != 0) index.base = read_state(in, index.weights_only);
   index.target = read_state(in, index.weights_only);
   if ((flags & kHasSha256) != 0) index.sha256 = in.fixed<Hash>();
@@ -170,7 +178,7 @@ PatchIndex PatchIndex::decode(ByteView bytes) {
   index.counts.elements = in.varint_at_most(index.counts.dense_bytes, "the number of elements");
   index.counts.changed = in.varint_at_most(index.counts.elements, "the number changed");
   index.edits = read_edits(in);
-  if ((index.same_tensors && !index.base) ||
+  if ((index.same_tensors && !index.base) || (index.on_base_model && index.base) ||
       (index.weights_only && (!index.same_tensors || !index.edits.empty()))) {
     fail(Code::kCorrupt, "the patch's flags contradict each other");
   }

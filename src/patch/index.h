@@ -43,6 +43,8 @@ struct PatchIndex {
   ChangeCounts counts;
   std::vector<FileEdit> edits;
   std::vector<Part> parts;
+  // It has no `base`, and brings every file, but its tensors build on a stream's base model.
+  bool on_base_model = false;
 
   [[nodiscard]] Bytes encode() const;
   // Takes bytes from anyone. Throws kCorrupt or kUnsupported.

@@ -97,9 +97,11 @@ void Replay::Cursor::trace(size_t tensor) {
   const std::vector<Link>& links = replay_->chain_.links();
   starts_.resize(links.size());
   traced_ = ancestor_ = tensor;
+  base_tensor_ = nullptr;
   for (first_link_ = links.size(); ancestor_ && first_link_ > 0;) {
     const Link& link = links[--first_link_];
     starts_[first_link_] = link.new_layout->start(*ancestor_);
+    base_tensor_ = link.base_tensor(*ancestor_);
     ancestor_ = link.origin(*ancestor_);
   }
 }
@@ -120,7 +122,8 @@ void Replay::Cursor::for_each_chunk(size_t link, const Range& piece, const Actio
         fail(Code::kInvalidArgument, "a range does not lie on the grid of chunks");
       }
       const ChunkMode mode = group->decoder->mode(chunk->number);
-      if (mode != ChunkMode::kDense && link == first_link_ && !ancestor_) {
+      if (mode != ChunkMode::kDense && link == first_link_ && !ancestor_ &&
+          base_tensor_ == nullptr) {
         fail(Code::kCorrupt, "the patch lacks the bytes of a tensor that it adds");
       }
       action(Stored{group, chunk->number, mode, offset, chunk->bytes});
@@ -159,6 +162,9 @@ void Replay::Cursor::read(const Range& piece, MutableByteView out, Extents* base
     if (base_extents != nullptr) {
       add_extent(*base_extents, {{*ancestor_, piece.begin, piece.end}, codec::crc64(out)});
     }
+  } else if (base_tensor_ != nullptr) {
+    const ByteView old = base_tensor_->read(piece.begin, out);
+    if (old.data() != out.data()) std::memcpy(out.data(), old.data(), out.size());
   }
   apply_links(piece, out);
 }

@@ -85,6 +85,7 @@ class Replay final : public Weights {
     std::unique_ptr<codec::Workspace> workspace_;
     std::optional<size_t> traced_;
     std::optional<size_t> ancestor_;
+    const BaseTensors::Entry* base_tensor_ = nullptr;  // It stands in for an ancestor.
     size_t first_link_ = 0;  // The first link that has the tensor `traced_`.
     // That tensor's offset in the weights, for each link from there.
     std::vector<uint64_t> starts_;

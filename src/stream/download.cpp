@@ -86,7 +86,7 @@ Download::Download(Stream stream, std::vector<VersionPayload> payloads, const La
   if (!options_.fetched)
     options_.fetched = std::make_shared<FetchedObjects>(stream_, options_.spool);
   const auto indexes = fetch_indexes(stream_.access(), payloads, cancel);
-  Chain chain(start);
+  Chain chain(start, options_.base_model);
   for (size_t link = 0; link < payloads.size(); ++link) {
     const size_t first = objects_.size();
     as_link(link, [&] {

@@ -58,6 +58,7 @@ struct DownloadOptions {
   std::shared_ptr<FetchedObjects> fetched;
   // The replay gets it, and objects that hold none of its tensors are not fetched.
   SubsetPtr subset;
+  BaseTensorsPtr base_model;  // For a route that starts with a patch on it.
 };
 
 void discard_cache(const fs::path& cache);

@@ -157,6 +157,9 @@ std::optional<Payload> History::anchor(const Manifest& manifest) {
   if (!record || !record->data) return std::nullopt;
   check_signer(record->signer, trust_.keys, key);
   if (!record->is_about(manifest)) fail(Code::kCorrupt, "{} belongs to another history", key);
+  if (record->data->on_base && !manifest.base_model) {
+    fail(Code::kCorrupt, "{} builds on a base, and the stream has none", key);
+  }
   return record->data;
 }
 

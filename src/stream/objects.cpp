@@ -29,6 +29,7 @@ std::shared_ptr<const PatchIndex> fetch_index(const StreamAccess& access, const 
   return with_context("the index in " + payload.folder, [&] {
     auto index = std::make_shared<const PatchIndex>(PatchIndex::decode(bytes.view()));
     if (index->base != base || index->target != target || index->weights_only ||
+        index->on_base_model != payload.on_base ||
         index->part_bytes() + bytes.size() != payload.bytes) {
       fail(Code::kCorrupt, "it disagrees with the version's manifest");
     }
@@ -41,11 +42,11 @@ std::shared_ptr<const PatchIndex> fetch_index(const StreamAccess& access, const 
   });
 }
 
-void check_patch_objects(const StreamAccess& access, const Manifest& manifest,
-                         const Cancel& cancel) {
-  const auto index = fetch_index(access, manifest.data, manifest.base, manifest.target, cancel);
+void check_objects(const StreamAccess& access, const Payload& payload,
+                   const std::optional<State>& base, const State& target, const Cancel& cancel) {
+  const auto index = fetch_index(access, payload, base, target, cancel);
   for (const Part& part : index->parts) {
-    fetch_object(access, keys::object(manifest.data.folder, part.name), {part.bytes(), part.hash},
+    fetch_object(access, keys::object(payload.folder, part.name), {part.bytes(), part.hash},
                  cancel);
   }
 }
@@ -63,7 +64,7 @@ Payload store_index(const StreamAccess& access, const std::string& folder, const
     fail(Code::kInvalidArgument, "the version's index is over the limit of {} bytes",
          kMaxIndexBytes);
   }
-  Payload payload{folder, {}, index.part_bytes() + bytes.size()};
+  Payload payload{folder, {}, index.part_bytes() + bytes.size(), index.on_base_model};
   for (uint64_t at = 0, end = 0; at < bytes.size(); at = end) {
     end = next_edge(at, kMaxObjectBytes / 2, bytes.size());
     const std::string key = keys::object(folder, keys::index_name(payload.index.size()));

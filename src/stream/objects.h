@@ -18,9 +18,13 @@ std::shared_ptr<const PatchIndex> fetch_index(const StreamAccess& access, const 
                                               const std::optional<State>& base, const State& target,
                                               const Cancel& cancel);
 
-// Reads a version's objects, only to check their hashes.
-void check_patch_objects(const StreamAccess& access, const Manifest& manifest,
-                         const Cancel& cancel);
+// Reads a payload's objects, only to check their hashes.
+void check_objects(const StreamAccess& access, const Payload& payload,
+                   const std::optional<State>& base, const State& target, const Cancel& cancel);
+inline void check_patch_objects(const StreamAccess& access, const Manifest& manifest,
+                                const Cancel& cancel) {
+  check_objects(access, manifest.data, manifest.base, manifest.target, cancel);
+}
 
 // Uploads the index of a folder whose parts are already there.
 Payload store_index(const StreamAccess& access, const std::string& folder, const PatchIndex& index,

@@ -4,8 +4,10 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "hub/hub_model.h"
 #include "patch/index.h"
 #include "stream/access.h"
+#include "stream/neighbours.h"
 
 namespace pulse {
 namespace {
@@ -15,7 +17,13 @@ using Json = nlohmann::ordered_json;
 constexpr size_t kMaxIdBytes = 64;
 constexpr uint64_t kMaxByteCount = uint64_t{1} << 62;
 
-Json start_record(std::string_view kind) { return {{"pulse", kind}, {"format", kFormatVersion}}; }
+// A record has the newer format only if the first release would misread it.
+constexpr uint64_t kFormatWithBase = 2;
+constexpr std::array<std::string_view, 3> kBaseKinds{"checkpoint", "hub", "stream"};
+
+Json start_record(std::string_view kind, bool has_base = false) {
+  return {{"pulse", kind}, {"format", has_base ? kFormatWithBase : kFormatVersion}};
+}
 
 // One JSON object's fields. Unknown ones are ignored, and null is the same as absent.
 class Fields {
@@ -41,6 +49,9 @@ class Fields {
     const auto value = at(name, Json::value_t::number_unsigned).get<uint64_t>();
     if (value > most) refuse(name);
     return value;
+  }
+  [[nodiscard]] bool flag(const char* name) const {
+    return has(name) && at(name, Json::value_t::boolean).get<bool>();
   }
   [[nodiscard]] Hash hash(const char* name) const {
     const std::optional<Hash> value = hash_from_hex(text(name));
@@ -80,10 +91,12 @@ uint64_t format_of(std::string_view text, std::string_view kind) {
 Json parse_record(ByteView bytes, std::string_view kind, std::optional<PublicKey>& signer) {
   constexpr int kDeepest = 16;
   if (bytes.size() > kMaxRecordBytes) fail(Code::kCorrupt, "it is too large for a {}", kind);
-  if (const uint64_t format = format_of(text_of(bytes), kind); format > kFormatVersion) {
+  const bool has_two_formats = kind == "manifest" || kind == "anchor" || kind == "base-copy";
+  const uint64_t newest = has_two_formats ? kFormatWithBase : kFormatVersion;
+  if (const uint64_t format = format_of(text_of(bytes), kind); format > newest) {
     // Later formats keep the checksum, so a damaged format number can be told from a newer one.
     const std::string advice = fmt::format(
-        "it has format {}, and this build reads up to {}; upgrade PULSE", format, kFormatVersion);
+        "it has format {}, and this build reads up to {}; upgrade PULSE", format, newest);
     if (!has_checksum(bytes)) fail(Code::kCorrupt, "it is damaged, or else {}", advice);
     throw Error(Code::kUnsupported, advice);
   }
@@ -107,11 +120,15 @@ Json payload_json(const Payload& payload) {
   for (const Payload::Object& piece : payload.index) {
     index.push_back({{"bytes", piece.bytes}, {"sha256", to_hex(piece.hash)}});
   }
-  return {{"folder", payload.folder}, {"bytes", payload.bytes}, {"index", index}};
+  Json out = {{"folder", payload.folder}, {"bytes", payload.bytes}, {"index", index}};
+  if (payload.on_base) out["on_base"] = true;
+  return out;
 }
 
-Payload read_payload(const Fields& in, uint64_t version) {
-  Payload payload{in.text("folder"), {}, in.number("bytes", 2 * kMaxWeightBytes)};
+// The copy of a base model belongs to no version.
+Payload read_payload(const Fields& in, std::optional<uint64_t> version) {
+  Payload payload{
+      in.text("folder"), {}, in.number("bytes", 2 * kMaxWeightBytes), in.flag("on_base")};
   keys::object(payload.folder, keys::index_name(0));
   if (keys::version_in(payload.folder) != version) Fields::refuse("folder");
   uint64_t index_bytes = 0;
@@ -124,6 +141,43 @@ Payload read_payload(const Fields& in, uint64_t version) {
     Fields::refuse("index");
   }
   return payload;
+}
+
+Json base_json(const BaseModel& model) {
+  Json out = {{"kind", kBaseKinds.at(static_cast<size_t>(model.kind))}, {"name", model.name}};
+  if (model.kind == BaseModel::Kind::kHub) out["revision"] = model.revision;
+  if (model.kind == BaseModel::Kind::kStream) {
+    out["stream"] = model.revision;
+    out["version"] = model.version;
+    out["manifest"] = to_hex(model.manifest);
+  }
+  out["table"] = {{"bytes", model.table.bytes}, {"sha256", to_hex(model.table.hash)}};
+  out["bytes"] = model.bytes;
+  return out;
+}
+
+// The names become parts of paths and addresses, so each is held to a form that cannot lead
+// anywhere else.
+BaseModel read_base(const Fields& in) {
+  const auto* const kind = std::ranges::find(kBaseKinds, in.text("kind"));
+  if (kind == kBaseKinds.end()) {
+    fail(Code::kUnsupported, "its base is of the kind {}; upgrade PULSE", quote(in.text("kind")));
+  }
+  BaseModel model{static_cast<BaseModel::Kind>(kind - kBaseKinds.begin()), in.text("name")};
+  if (model.kind == BaseModel::Kind::kHub) {
+    model.revision = in.text("revision");
+    if (!is_repository_name(model.name)) Fields::refuse("name");
+    if (!is_commit(model.revision)) Fields::refuse("revision");
+  } else if (model.kind == BaseModel::Kind::kStream) {
+    if (!model.name.empty() && !is_neighbour_name(model.name)) Fields::refuse("name");
+    model.revision = in.id("stream");
+    model.version = in.number("version", kMaxVersion);
+    model.manifest = in.hash("manifest");
+  }
+  const Fields table = in.object("table");
+  model.table = {table.number("bytes", kMaxObjectBytes), table.hash("sha256")};
+  model.bytes = in.number("bytes", kMaxWeightBytes);
+  return model;
 }
 
 // Writes versions as [first, last] pairs, since garbage collection deletes long runs of them.
@@ -162,6 +216,36 @@ std::string_view kind_name(VersionRecord::Kind kind) {
 
 }  // namespace
 
+std::string BaseModel::describe() const {
+  if (kind == Kind::kHub) return HubModel{name, revision}.text();
+  if (kind == Kind::kCheckpoint) return "the checkpoint " + quote(name);
+  return fmt::format("version {} of the stream {}", version,
+                     name.empty() ? "with id " + revision : quote(name));
+}
+
+std::string BaseModel::to_text() const { return base_json(*this).dump(); }
+
+BaseModel BaseModel::from_text(std::string_view text) {
+  const Json json = Json::parse(text, nullptr, false);
+  return read_base(Fields(json));
+}
+
+Bytes BaseCopy::encode() const {
+  Json out = start_record("base-copy", true);
+  out["target"] = state_json(state);
+  out["data"] = payload_json(data);
+  return sign_and_checksum(out.dump(), std::nullopt);
+}
+
+BaseCopy BaseCopy::decode(ByteView bytes) {
+  std::optional<PublicKey> signer;
+  const Json json = parse_record(bytes, "base-copy", signer);
+  const Fields in(json);
+  BaseCopy read{read_state(in.object("target")), read_payload(in.object("data"), std::nullopt)};
+  if (read.data.on_base) Fields::refuse("on_base");
+  return read;
+}
+
 VersionInfo Manifest::info() const {
   return {stream,
           version,
@@ -176,11 +260,15 @@ VersionInfo Manifest::info() const {
           codec,
           data.bytes,
           counts,
-          retention};
+          retention,
+          non_finite,
+          reverts_to,
+          base_model ? base_model->describe() : "",
+          data.on_base};
 }
 
 Bytes Manifest::encode(const std::optional<SigningKey>& key) const {
-  Json out = start_record("manifest");
+  Json out = start_record("manifest", base_model.has_value());
   out["stream"] = stream;
   out["version"] = version;
   out["step"] = step;
@@ -204,9 +292,17 @@ Bytes Manifest::encode(const std::optional<SigningKey>& key) const {
   out["patch_bytes"] = patch_bytes;
   out["anchor"] = {
       {"version", anchor.version}, {"bytes", anchor.bytes}, {"patch_bytes", anchor.patch_bytes}};
+  if (anchor.on_base) out["anchor"]["on_base"] = true;
   out["anchor_started"] = anchor_started;
   out["retention"] = {{"versions", retention.versions ? Json(*retention.versions) : Json()},
                       {"anchors", retention.anchors}};
+  if (non_finite) {
+    out["non_finite"] = {{"turned", non_finite->turned},
+                         {"held", non_finite->held},
+                         {"initial", non_finite->initial}};
+  }
+  if (reverts_to) out["reverts_to"] = *reverts_to;
+  if (base_model) out["base_model"] = base_json(*base_model);
   return sign_and_checksum(out.dump(), key);
 }
 
@@ -235,22 +331,30 @@ Manifest Manifest::decode(ByteView bytes) {
       counts.number("tensors", kMaxTensors), counts.number("dense_bytes", kMaxWeightBytes),
       counts.number("elements", kMaxWeightBytes), counts.number("changed", kMaxWeightBytes)};
   read.data = read_payload(in.object("data"), read.version);
-  const auto flag = [&](const char* name) {
-    return in.has(name) && in.at(name, Json::value_t::boolean).get<bool>();
-  };
-  read.has_crc_list = flag("crcs");
-  read.values_follow = flag("values_follow");
+  read.has_crc_list = in.flag("crcs");
+  read.values_follow = in.flag("values_follow");
   read.last_full = in.number("last_full", read.version);
   if (read.full() != (read.last_full == read.version)) Fields::refuse("last_full");
   read.patch_bytes = in.number("patch_bytes", kMaxByteCount);
   const Fields anchor = in.object("anchor");
   read.anchor = {anchor.number("version", read.version), anchor.number("bytes", kMaxByteCount),
-                 anchor.number("patch_bytes", read.patch_bytes)};
+                 anchor.number("patch_bytes", read.patch_bytes), anchor.flag("on_base")};
   read.anchor_started = in.number("anchor_started", read.version);
   const Fields retention = in.object("retention");
   read.retention = {std::nullopt, retention.number("anchors")};
   if (retention.has("versions")) read.retention.versions = retention.number("versions");
   if (read.retention.versions == 0) Fields::refuse("versions");
+  if (in.has("non_finite")) {
+    const Fields found = in.object("non_finite");
+    read.non_finite = {found.number("turned", kMaxWeightBytes),
+                       found.number("held", kMaxWeightBytes),
+                       found.number("initial", kMaxWeightBytes)};
+  }
+  if (in.has("reverts_to")) read.reverts_to = in.number("reverts_to", read.version);
+  if (format_of(text_of(bytes), "manifest") == kFormatWithBase) {
+    read.base_model = read_base(in.object("base_model"));
+  }
+  if (read.data.on_base && (!read.base_model || !read.full())) Fields::refuse("on_base");
   return read;
 }
 
@@ -263,7 +367,7 @@ bool VersionRecord::is_about(const Manifest& other) const {
 }
 
 Bytes VersionRecord::encode(const std::optional<SigningKey>& key) const {
-  Json out = start_record(kind_name(kind));
+  Json out = start_record(kind_name(kind), data && data->on_base);
   out["stream"] = stream;
   out["manifest"] = to_hex(manifest);
   if (kind == Kind::kPin) {

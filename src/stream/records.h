@@ -19,7 +19,41 @@ struct Payload {
 
   std::string folder;
   std::vector<Object> index;
-  uint64_t bytes = 0;  // The total size of its objects.
+  uint64_t bytes = 0;    // The total size of its objects.
+  bool on_base = false;  // A full copy that is stored as a patch on the stream's base model.
+};
+
+// The model that a stream's full copies build on, of which the stream holds only a table of
+// tensors. No field is an address: a reader's own settings say where a Hub is, and where a stream's
+// neighbours are.
+struct BaseModel {
+  enum class Kind : uint8_t { kCheckpoint, kHub, kStream };
+
+  Kind kind = Kind::kCheckpoint;
+  // ORG/NAME on the Hub, or the name of a neighbouring stream, which is empty for any other stream.
+  // A checkpoint's name is only for messages.
+  std::string name;
+  std::string revision;  // The Hub's commit, or the id of the stream.
+  uint64_t version = 0;  // These two are only for a stream.
+  Hash manifest{};
+  Payload::Object table;
+  uint64_t bytes = 0;  // Of the table's tensors.
+
+  // As a user would name it to `publish`, as far as that is known.
+  [[nodiscard]] std::string describe() const;
+  // For messages between ranks.
+  [[nodiscard]] std::string to_text() const;
+  static BaseModel from_text(std::string_view text);
+};
+
+// A copy of the base model in the stream itself. It needs no signature, since each of its tensors
+// must have the SHA-256 in the table.
+struct BaseCopy {
+  State state;
+  Payload data;
+
+  [[nodiscard]] Bytes encode() const;
+  static BaseCopy decode(ByteView bytes);
 };
 
 // The newest full copy that a manifest knows of: a finished anchor, or a full version.
@@ -27,6 +61,7 @@ struct AnchorMark {
   uint64_t version = 0;
   uint64_t bytes = 0;
   uint64_t patch_bytes = 0;  // The Manifest::patch_bytes of that version.
+  bool on_base = false;
 };
 
 struct Manifest {
@@ -53,6 +88,10 @@ struct Manifest {
   AnchorMark anchor;
   uint64_t anchor_started = 0;  // The newest version that is full, or whose anchor was begun.
   Retention retention;
+  std::optional<NonFinite> non_finite;
+  std::optional<uint64_t> reverts_to;
+  // If set, the manifest has format 2. A stream has the same one in every manifest.
+  std::optional<BaseModel> base_model;
 
   // These two are not stored as fields. `decode` sets them.
   Hash hash{};
