@@ -44,12 +44,15 @@ class Receipt:
     def __init__(self, native: _core.Receipt) -> None:
         self._native = native
         self._process = os.getpid()
-        self.info = VersionInfo(**native.info())  # `bytes` and `time` are final after `wait`.
-        self.version = self.info.version
-        self.step = self.info.step
-        self.digest = self.info.digest
+        info = self.info
+        self.version, self.step, self.digest = info.version, info.step, info.digest
         self.encode_seconds = native.encode_seconds()
         self.starts_anchor = native.starts_anchor()
+
+    @property
+    def info(self) -> VersionInfo:
+        """Its `bytes` and `time` are final once the version is committed."""
+        return VersionInfo(**self._native.info())
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -60,8 +63,7 @@ class Receipt:
         check_counts(timeout=timeout)
         if os.getpid() != self._process:
             raise InvalidArgumentError("this receipt was made before a fork")
-        self.info = VersionInfo(**self._native.wait(timeout))
-        return self.info
+        return VersionInfo(**self._native.wait(timeout))
 
     def __repr__(self) -> str:
         return f"Receipt(version={self.version}, step={self.step})"

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pulse_rl._publish.publisher import Receipt
-from pulse_rl._records import VersionInfo
 from pulse_rl.integrations._kit.serving import Servers
 
 
@@ -43,7 +42,7 @@ class SyncMetrics:
         if self._last is None:
             return {}
         self._note_commits()
-        info = _info_now(self._last)
+        info = self._last.info
         figures = {
             "version": info.version,
             "bytes": info.bytes,
@@ -63,10 +62,5 @@ class SyncMetrics:
     def _note_commits(self) -> None:
         while self._uploading and self._uploading[0][0].done():
             receipt, began = self._uploading.popleft()
-            if committed := _info_now(receipt).time:  # A version that failed has no time.
+            if committed := receipt.info.time:  # A version that failed has no time.
                 self._lag_seconds = committed - began
-
-
-def _info_now(receipt: Receipt) -> VersionInfo:
-    """`Receipt.wait` would take a failure away from the call that should raise it."""
-    return VersionInfo(**receipt._native.info())
