@@ -28,8 +28,10 @@ unsigned threads_given(const CLI::App& app);
 
 class StreamArguments {
  public:
-  static constexpr const char* kReadable = "A folder, s3://bucket/prefix or, to read, https://...";
-  static constexpr const char* kWritable = "A folder or s3://bucket/prefix";
+  static constexpr const char* kReadable =
+      "A folder, s3://, gs://, hf://buckets/ or, to read, https://";
+  static constexpr const char* kWritable =
+      "A folder, s3://bucket/prefix, gs://... or hf://buckets/...";
 
   void add_location(CLI::App& app, const char* help, const char* name = "STREAM");
   void add_transfers(CLI::App& app);

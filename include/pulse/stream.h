@@ -2,17 +2,19 @@
 
 #include "pulse/keys.h"
 #include "pulse/patch.h"
+#include "pulse/store.h"
 
 // What the writers and readers of a stream share, and the commands that look after one.
 namespace pulse {
 
 struct StreamAccess;  // Private to the library, as each `Impl` is.
 
-// Where a stream is: a folder, s3://bucket/prefix or, to read, http(s)://host/path.
+// Where a stream is: a location that open_store takes, or a Store of your own.
 class Stream {
  public:
   // Makes no request. `transfers` is how many objects move at once.
   explicit Stream(const std::string& location, unsigned transfers = 8);
+  explicit Stream(std::shared_ptr<Store> store, unsigned transfers = 8);
   explicit Stream(std::shared_ptr<const StreamAccess> access) : access_(std::move(access)) {}
 
   // One stream that is kept in several places, for reading. The first that works and is up to date

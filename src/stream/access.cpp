@@ -22,15 +22,20 @@ std::optional<uint64_t> parse_number(std::string_view text) {
 
 }  // namespace
 
-Stream::Stream(const std::string& location, unsigned transfers) {
+Stream::Stream(std::shared_ptr<Store> store, unsigned transfers) {
   constexpr unsigned kMostTransfers = 256;
+  if (!store) fail(Code::kInvalidArgument, "the stream's store is null");
   if (transfers == 0 || transfers > kMostTransfers) {
     fail(Code::kInvalidArgument, "the number of transfers must be 1 to {}", kMostTransfers);
   }
-  access_ =
-      std::make_shared<const StreamAccess>(StreamAccess{.store = open_store(location),
-                                                        .transfers = transfers,
-                                                        .open_neighbour = neighbours_of(location)});
+  access_ = std::make_shared<const StreamAccess>(StreamAccess{std::move(store), transfers});
+}
+
+Stream::Stream(const std::string& location, unsigned transfers)
+    : Stream(open_store(location), transfers) {
+  StreamAccess access = *access_;
+  access.open_neighbour = neighbours_of(location);
+  access_ = std::make_shared<const StreamAccess>(std::move(access));
 }
 
 std::string Stream::describe() const { return access_->store->describe(); }
@@ -114,8 +119,9 @@ Bytes number_bytes(uint64_t number) { return bytes_of(fmt::format("{}\n", number
 
 void require_writable(const Store& store, std::string_view action) {
   if (store.writable()) return;
-  fail(Code::kDenied, "cannot {} {}, which can only be read; use its folder or s3:// address",
-       action, store.describe());
+  fail(Code::kDenied,
+       "cannot {} {}, which can only be read; use its folder or its bucket's address", action,
+       store.describe());
 }
 
 }  // namespace pulse
