@@ -6,6 +6,7 @@ bytes of its tensors, and the C++ extension `_core` for all work on those bytes.
 path imports `integrations/`, `_loco/`, `_rl/` or `_report/`, which are built on it.
 """
 
+import importlib as _importlib
 import typing as _typing
 
 from pulse_rl import _core
@@ -25,12 +26,7 @@ from pulse_rl._errors import (
     UntrustedError,
     WrongBaseError,
 )
-from pulse_rl._patches import apply, apply_files, diff, diff_files, digest, inspect_patch
-from pulse_rl._publish.publisher import Publisher, Receipt
-from pulse_rl._publish.transforms import BlockFp8, Transform
 from pulse_rl._receive.puller import Puller, pull
-from pulse_rl._receive.subscriber import Subscriber
-from pulse_rl._receive.update import Update
 from pulse_rl._records import (
     Arrival,
     CheckpointInfo,
@@ -48,17 +44,30 @@ from pulse_rl._streams import collect_garbage, keygen, log, pin, unpin
 
 if _typing.TYPE_CHECKING:
     from pulse_rl._loco.loco import LoCo
+    from pulse_rl._patches import apply, apply_files, diff, diff_files, digest, inspect_patch
+    from pulse_rl._publish.publisher import Publisher, Receipt
+    from pulse_rl._publish.transforms import BlockFp8, Transform
+    from pulse_rl._receive.subscriber import Subscriber
+    from pulse_rl._receive.update import Update
 else:
+    # These import NumPy or PyTorch, which would double the memory of a process that only follows.
+    _IMPORTED_ON_USE = {
+        "_loco.loco": ["LoCo"],
+        "_patches": ["apply", "apply_files", "diff", "diff_files", "digest", "inspect_patch"],
+        "_publish.publisher": ["Publisher", "Receipt"],
+        "_publish.transforms": ["BlockFp8", "Transform"],
+        "_receive.subscriber": ["Subscriber"],
+        "_receive.update": ["Update"],
+    }
 
-    def __getattr__(name: str) -> type:
-        if name != "LoCo":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from pulse_rl._loco.loco import LoCo
-
-        return LoCo
+    def __getattr__(name: str) -> object:
+        for module, names in _IMPORTED_ON_USE.items():
+            if name in names:
+                return getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "LoCo"]
+        return list({*globals(), *__all__})
 
 
 __version__ = _core.version()

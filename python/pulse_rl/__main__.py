@@ -7,17 +7,12 @@ import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 
 from pulse_rl import __version__
 from pulse_rl._errors import InvalidArgumentError, PulseError
-from pulse_rl._report import command as report_command
-from pulse_rl._rl.roles import commands as role_commands
-from pulse_rl._rl.roles import local as local_command
-from pulse_rl._rl.train import command as train_command
-from pulse_rl.integrations import _follow_command as follow_command
-from pulse_rl.integrations._relay import command as relay_command
 
 _EXTRAS = {
     "torch": "rl",
@@ -80,14 +75,14 @@ def _print_completion(args: argparse.Namespace) -> int:
 
 # Each has DESCRIPTION, EXAMPLES, add_arguments and run, and imports an extra only inside run.
 _COMMANDS: dict[str, Any] = {
-    "follow": follow_command,
-    "relay": relay_command,
-    "report": report_command,
-    "train": train_command,
-    "local": local_command,
-    "trainer": role_commands.TRAINER,
-    "worker": role_commands.WORKER,
-    "validator": role_commands.VALIDATOR,
+    "follow": "pulse_rl.integrations._follow_command",
+    "relay": "pulse_rl.integrations._relay.command",
+    "report": "pulse_rl._report.command",
+    "train": "pulse_rl._rl.train.command",
+    "local": "pulse_rl._rl.roles.local",
+    "trainer": "pulse_rl._rl.roles.commands:TRAINER",
+    "worker": "pulse_rl._rl.roles.commands:WORKER",
+    "validator": "pulse_rl._rl.roles.commands:VALIDATOR",
     "completion": SimpleNamespace(
         DESCRIPTION="Print a completion script for bash or zsh.",
         EXAMPLES={
@@ -102,12 +97,19 @@ _COMMANDS: dict[str, Any] = {
 }
 
 
-def _parser() -> _Parser:
-    firsts = [next(iter(_COMMANDS[name].EXAMPLES.items())) for name in ("follow", "train", "local")]
+def _parser(first_word: str = "") -> _Parser:
+    """If the word is a command, only that one is imported, which halves a follower's memory."""
+    modules = {
+        name: resolve_name(module) if isinstance(module, str) else module
+        for name, module in _COMMANDS.items()
+        if name == first_word or first_word not in _COMMANDS
+    }
+    shown = [modules[name] for name in ("follow", "train", "local") if name in modules]
+    firsts = [next(iter(module.EXAMPLES.items())) for module in shown]
     parser = _Parser(dict(firsts), prog="pulse-rl", description="PULSE's commands for RL runs.")
     parser.add_argument("--version", action="version", version=f"pulse-rl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         command = commands.add_parser(
             name, examples=module.EXAMPLES, help=module.DESCRIPTION, description=module.DESCRIPTION
         )
@@ -118,7 +120,8 @@ def _parser() -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, words = _parser(), sys.argv[1:] if argv is None else argv
+    words = sys.argv[1:] if argv is None else argv
+    parser = _parser(*words[:1])
     parser.check_spelling(words)
     args = parser.parse_args(words)
     try:

@@ -63,7 +63,7 @@ def test_the_help_needs_no_extra():
     command = [sys.executable, "-X", "importtime", "-m", "pulse_rl", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in done.stdout for name in COMMANDS)
-    assert "pulse_rl._rl.roles.local" in done.stderr
+    assert "pulse_rl._rl.roles.settings" in done.stderr
     assert not re.search(r"\| +(torch|msgspec|matplotlib)$", done.stderr, re.MULTILINE)
 
 
