@@ -4,9 +4,13 @@ They follow those sources in what the adapters touch: the names, the order of ca
 `/pull_weights` route decides that it has nothing left to do. Ray's calls run at once.
 """
 
+import fcntl
 import importlib
 import json
+import logging
+import shutil
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
@@ -32,7 +36,10 @@ class Engine:
             def __getattr__(self, name):
                 def remote(*args, **kwargs):
                     engine.calls.append(args[0] if name == "_make_request" else name)
-                    return getattr(engine, name)(*args, **kwargs)
+                    try:
+                        return getattr(engine, name)(*args, **kwargs)
+                    except Exception as error:
+                        return error
 
                 return SimpleNamespace(remote=remote)
 
@@ -41,16 +48,26 @@ class Engine:
     def _make_request(self, route, body):
         return getattr(self, route)(**json.loads(json.dumps(body)))
 
-    def pull_weights(self, local_checkpoint_dir, source_dir, target_version):
+    def pull_weights(self, **body):
+        """On the scheduler's thread. Only the text of a rank's failure reaches the trainer."""
+        failures = []
         for _rank in range(2):
-            if self.hook:
-                load_function(self.hook)(source_dir, target_version)
-            record = Path(local_checkpoint_dir, ".weight_sync/state.json")
-            if (
-                not record.exists()
-                or int(json.loads(record.read_text())["version"]) < target_version
-            ):
-                raise RuntimeError("400: published weight version missing")
+            try:
+                self._pull(**body)
+            except Exception:
+                failures.append(traceback.format_exc())
+                logging.getLogger("sglang").error(failures[-1])
+        if failures:
+            error = OSError("400 Client Error")
+            error.add_note(f"response.text={'; '.join(failures)!r}")
+            raise error
+
+    def _pull(self, local_checkpoint_dir, source_dir, target_version):
+        if self.hook:
+            load_function(self.hook)(source_dir, target_version)
+        record = Path(local_checkpoint_dir, ".weight_sync/state.json")
+        if not record.exists() or int(json.loads(record.read_text())["version"]) < target_version:
+            raise FileNotFoundError(f"published weight version missing: {source_dir}")
 
     def pause_generation(self, mode="abort"):
         self.paused = True
@@ -80,6 +97,22 @@ class Engine:
     def _read(self, folder):
         assert self.paused
         return {n: t for f in Path(folder).glob("*.safetensors") for n, t in load_file(f).items()}
+
+
+def end_hosts(folder):
+    """Deletes the hosts' folders under that one, once the threads that pull have ended."""
+    for lock in Path(folder).rglob("pulse.lock"):
+        with lock.open() as held:
+            lock.unlink()
+            fcntl.flock(held, fcntl.LOCK_EX)
+        shutil.rmtree(lock.parent)
+
+
+def _get(results):
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
 
 
 def load_function(path):
@@ -135,7 +168,7 @@ def installed(stack, args):
         get_tensor_model_parallel_rank=lambda: args.tensor_rank,
     )
     contents = {
-        "ray": {"get": lambda results: results},
+        "ray": {"get": _get},
         "megatron.core": {"mpu": mpu},
         "slime.utils.distributed_utils": gloo,
         "miles.utils.distributed_utils": gloo,

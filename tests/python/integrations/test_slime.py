@@ -1,13 +1,15 @@
 """The adapters for slime and miles, on the stand-ins of fake_slime.py."""
 
+import fcntl
 import gc
 import json
-import shutil
 import sys
+import threading
 import time
 from argparse import Namespace
 from contextlib import ExitStack
 from datetime import timedelta
+from itertools import groupby
 
 import pytest
 import torch
@@ -16,11 +18,12 @@ from safetensors.torch import load_file
 from torch_processes import run_ranks
 
 import pulse_rl
+from harness import wait_until
 from pulse_rl.integrations import EngineError, Follower
-from pulse_rl.integrations._slime import engine_hook
+from pulse_rl.integrations._kit import host_folder
 
 from . import fake_slime
-from .fake_slime import Engine, connect, start_actor
+from .fake_slime import Engine, connect, end_hosts, start_actor
 from .following import running
 from .mock_engines import MockSglang
 from .policy import CONFIG, random_weights, same_bits, save_checkpoint
@@ -70,6 +73,7 @@ def args(tmp_path, monkeypatch):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
         stack.callback(dist.destroy_process_group)
         stack.callback(gc.collect)  # The frameworks never close an updater.
+        stack.callback(end_hosts, tmp_path)
         fake_slime.installed(stack, args)
         yield args
 
@@ -82,7 +86,7 @@ def weights():
 def test_engines_get_what_would_have_been_broadcast(framework, args, weights, monkeypatch):
     pulls, pull = [], pulse_rl.Puller.pull
     monkeypatch.setattr(
-        pulse_rl.Puller, "pull", lambda *a, **k: pulls.append(k["version"]) or pull(*a, **k)
+        pulse_rl.Puller, "pull", lambda *a, **k: pulls.append((*a, k["version"])) or pull(*a, **k)
     )
     updater, engines = start_actor(framework, args, weights), [engine_of(framework) for _ in "ab"]
     connect(updater, engines)
@@ -93,9 +97,9 @@ def test_engines_get_what_would_have_been_broadcast(framework, args, weights, mo
         for engine in engines:
             assert same_bits(engine.weights, weights)
             assert (engine.label, engine.paused) == (str(version), False)
-    assert engines[0].calls == ["pull_weights", *RELOAD] * 3
-    assert pulls == [0, 1, 2]  # Once for the four ranks of the host.
-    config = engine_hook.checkpoint_in(args.pulse["folder"]) / "config.json"
+    assert [call for call, _ in groupby(engines[0].calls)] == ["pull_weights", *RELOAD] * 3
+    assert pulls == [(pulls[0][0], version) for version in range(3)]  # One puller, for four ranks.
+    config = host_folder.checkpoint_in(args.pulse["folder"]) / "config.json"
     assert json.loads(config.read_text()) == CONFIG
     metrics, info = updater.pop_metrics(), pulse_rl.log(args.pulse["stream"])[-1]
     assert metrics["pulse/bytes"] == info.bytes < info.dense_bytes / 20
@@ -104,11 +108,50 @@ def test_engines_get_what_would_have_been_broadcast(framework, args, weights, mo
     assert updater.pop_metrics() == {}
 
 
+def test_the_schedulers_go_on_during_the_download(framework, args, weights, monkeypatch, caplog):
+    has_answered, pull = threading.Event(), pulse_rl.Puller.pull
+    updater, engine = start_actor(framework, args, weights), engine_of(framework)
+    route = engine.pull_weights
+
+    def slow_pull(*arguments, **options):
+        assert has_answered.wait(60) and not engine.paused
+        return pull(*arguments, **options)
+
+    def counted_route(**body):
+        if engine.calls.count("pull_weights") == 3:
+            has_answered.set()
+        route(**body)
+
+    monkeypatch.setattr(pulse_rl.Puller, "pull", slow_pull)
+    engine.pull_weights = counted_route
+    connect(updater, [engine])
+    updater.update_weights()
+    assert same_bits(engine.weights, weights)
+    assert "Traceback" not in caplog.text
+
+
+def test_another_rank_takes_over_from_one_that_has_died(args, weights, tmp_path):
+    folder = tmp_path / "host"
+    folder.mkdir()
+    with pulse_rl.Publisher(args.pulse["stream"]) as publisher:
+        info = publisher.publish(weights).wait()
+    request = host_folder.request_for(args.pulse["stream"], info, folder, {})
+    threads = set(threading.enumerate())
+    with (folder / "pulse.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert not host_folder.has_pulled(request) and set(threading.enumerate()) <= threads
+    wait_until(lambda: host_folder.has_pulled(request))
+    assert same_bits(load_file(host_folder.checkpoint_in(folder) / "model.safetensors"), weights)
+    other = request | {"number": 1, "digest": "0" * 16}
+    with pytest.raises(pulse_rl.CorruptError, match="but the trainer published"):
+        wait_until(lambda: host_folder.has_pulled(other))
+
+
 def test_an_engine_that_restarts_on_a_new_host_catches_up(framework, args, weights):
     updater = start_actor(framework, args, weights)
     connect(updater, [engine_of(framework)])
     updater.update_weights()
-    shutil.rmtree(args.pulse["folder"])
+    end_hosts(args.pulse["folder"])
     connect(updater, [restarted := engine_of(framework)])
     nudge(weights)
     updater.update_weights()
@@ -150,10 +193,12 @@ def test_a_host_waits_out_an_outage_of_any_length(faulty_s3, weights, tmp_path, 
         info = publisher.publish(weights).wait()
     for name, value in {"PATIENCE": "0.001", "ATTEMPTS": "1", "BACKOFF": "0.001"}.items():
         monkeypatch.setenv(f"PULSE_STORE_{name}", value)
-    request = engine_hook.pull_request(stream, info, str(tmp_path), None)
+    monkeypatch.setattr(host_folder, "_OUTAGE_SECONDS", 0)
+    request = host_folder.request_for(stream, info, folder := tmp_path / "host", {})
     proxy.inject("503", times=4)
-    engine_hook.pull(request["source_dir"], request["target_version"])
-    assert same_bits(load_file(engine_hook.checkpoint_in(tmp_path) / "model.safetensors"), weights)
+    wait_until(lambda: host_folder.has_pulled(request))
+    assert same_bits(load_file(host_folder.checkpoint_in(folder) / "model.safetensors"), weights)
+    end_hosts(folder)
 
 
 def test_a_folder_from_a_deleted_stream_is_replaced(args, weights):
@@ -171,9 +216,8 @@ def test_hosts_accept_only_the_trusted_key(args, weights, tmp_path):
     args.pulse |= {"key": str(tmp_path / "other"), "trust": str(pulse_rl.keygen(tmp_path / "key"))}
     updater, engine = start_actor("slime", args, weights), engine_of("slime")
     connect(updater, [engine])
-    with pytest.raises(EngineError) as failure:
+    with pytest.raises(EngineError, match="UntrustedError"):
         updater.update_weights()
-    assert isinstance(failure.value.__cause__, pulse_rl.UntrustedError)
 
 
 def test_external_engines_are_left_to_their_followers(framework, args, weights, tmp_path):

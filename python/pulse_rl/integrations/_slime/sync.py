@@ -1,6 +1,7 @@
 """One weight sync, on every rank of the trainer."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -14,10 +15,11 @@ import torch.distributed as dist
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.side_files import Files
 from pulse_rl._records import VersionInfo
+from pulse_rl.integrations._kit.host_folder import checkpoint_in, poll_pauses, request_for
 from pulse_rl.integrations._kit.options import absolute_stream, refuse_skipping
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations._servers import EngineError
-from pulse_rl.integrations._slime.engine_hook import checkpoint_in, pull_request
+from pulse_rl.integrations._slime.engine_hook import PENDING, route_body
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 # Runs the framework's gathers, and returns what its argument makes of this rank's tensors.
@@ -53,7 +55,7 @@ def wait_for_rank_0(group: Any) -> None:
 
 
 class WeightSync:
-    """Reads `args.pulse`: "stream", "folder", "trust", and any options of `WeightSender`.
+    """Reads `args.pulse`: "stream", "folder", "trust", "seed", and any options of `WeightSender`.
 
     With a folder, the engines pull into it and reload. Without one they must be external, and
     each has a follower.
@@ -65,7 +67,8 @@ class WeightSync:
             raise InvalidArgumentError("set pulse.stream in the file of --custom-config-path")
         options = dict(options)
         self._stream = absolute_stream(options.pop("stream"))
-        self._folder, self._trust = options.pop("folder", None), options.pop("trust", None)
+        self._folder = options.pop("folder", None)
+        self._reader = {name: options.pop(name) for name in ("trust", "seed") if name in options}
         refuse_skipping(options)
         options["side_files"] = [side_files, options.get("side_files", ())]
         servers = self._followed_engines(args)
@@ -117,8 +120,8 @@ class WeightSync:
                 "set pulse.folder, where each host of the engines keeps the weights; or run "
                 "`pulse-rl follow` beside each of --rollout-external-engine-addrs"
             )
-        if self._trust is not None:
-            raise InvalidArgumentError("pulse.trust needs pulse.folder; give a follower --trust")
+        for name in self._reader:
+            raise InvalidArgumentError(f"pulse.{name} needs pulse.folder; give a follower --{name}")
         addresses = args.rollout_external_engine_addrs
         return [each if "://" in each else f"http://{each}" for each in addresses]
 
@@ -134,14 +137,37 @@ class WeightSync:
     def _deliver(
         self, info: VersionInfo, engines: Sequence[Any], reload: Callable[[str], None]
     ) -> dict[str, float]:
-        request = pull_request(self._stream, info, self._folder, self._trust)
         try:
-            call_engines(engines, "_make_request", "pull_weights", request)
+            _pull(engines, route_body(request_for(self._stream, info, self._folder, self._reader)))
         except Exception as error:
             raise EngineError(
                 f"an engine could not pull version {info.version}; was it started with PULSE's "
-                f"--custom-pull-weights-pre-read-hook? {error}"
+                f"--custom-pull-weights-pre-read-hook? {_with_reply(error)}"
             ) from error
         began = time.monotonic()
         reload(str(checkpoint_in(self._folder)))
         return {"pulse/pause_seconds": time.monotonic() - began}
+
+
+def _pull(engines: Sequence[Any], body: Mapping[str, Any]) -> None:
+    """Returns once every host has the version. The engines go on generating meanwhile."""
+    for pause in poll_pauses():
+        calls = [(each, each._make_request.remote("pull_weights", body)) for each in engines]
+        if not (engines := [engine for engine, call in calls if _is_pending(call)]):
+            return
+        time.sleep(pause)
+
+
+def _is_pending(call: Any) -> bool:
+    try:
+        ray.get([call])
+    except Exception as error:
+        if PENDING in _with_reply(error):
+            return True
+        raise
+    return False
+
+
+def _with_reply(error: Exception) -> str:
+    """The engine's actor puts the route's reply in a note of its exception."""
+    return "".join(traceback.format_exception_only(error))
