@@ -298,6 +298,50 @@ def test_wrong_arguments_are_refused(words, message, tmp_path, monkeypatch, caps
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("release", "file", "marker", "message"),
+    [
+        (None, None, None, "uv run pulse-rl relay"),
+        ("0.9.0", "transports/weights", "STABLE", "prime-rl 0.8.0, and this is prime-rl 0.9.0"),
+        ("0.8.0", "trainer/rl/broadcast", "STABLE", "at v0.8.1.dev67"),
+        ("0.8.0", "transports/weights", ".finished", "at v0.8.1.dev67"),
+        ("0.8.0", "transports/weights", "STABLE", None),
+    ],
+    ids=["absent", "another release", "the tag", "a later commit", "right"],
+)
+def test_the_release_of_prime_rl_is_checked_at_the_start(
+    release, file, marker, message, tmp_path, stream, monkeypatch, capsys
+):
+    if release:
+        (folder := tmp_path / "prime_rl" / file).mkdir(parents=True)
+        (folder / "filesystem.py").write_text(f'marker = folder / "{marker}"')
+        (about := tmp_path / "prime_rl.dist-info").mkdir()
+        (about / "METADATA").write_text(f"Name: prime-rl\nVersion: {release}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    write_shards(tmp_path / "step_0", weights_at(0))
+    mark(tmp_path / "step_0")
+    status = relay_one_step(monkeypatch, tmp_path / "step_{step}", stream, "--framework=prime-rl")
+    if message is None:
+        assert (status, pulse_rl.log(stream)[0].step) == (0, 0)
+    else:
+        assert status == 1 and message in capsys.readouterr().err and not stream.exists()
+
+
+def relay_one_step(monkeypatch, *words):
+    def interrupt(*_arguments, **_figures):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("pulse_rl.integrations._relay.command._report", interrupt)
+    return main(["relay", *map(str, words), "--poll", "0.01"])
+
+
+def test_wandb_is_asked_for_at_the_start(monkeypatch, stream, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert relay_one_step(monkeypatch, "a{step}", stream, "--marker=M", "--wandb=math") == 1
+    assert "pip install wandb" in capsys.readouterr().err
+
+
 @contextmanager
 def relay(*words):
     command = [sys.executable, "-m", "pulse_rl", "relay", *words, "--marker", "STABLE", "--json"]
@@ -326,3 +370,5 @@ def test_the_two_commands_start_before_the_trainer(tmp_path, stream):
         assert (line["step"], line["pulse/version"]) == (1, 1)
         assert 0 < line["pulse/share_changed"] < 1e-4
         assert 0 < line["pulse/bytes"] < 10_000
+    assert lines[0]["pulse/held_seconds"] == 0 < lines[0]["pulse/publish_seconds"]
+    assert lines[1]["pulse/downloaded_bytes"] > 0 and lines[1]["pulse/lag_seconds"] > 0

@@ -17,9 +17,11 @@ from pulse_rl._receive.puller import Puller
 from pulse_rl._records import VersionInfo
 from pulse_rl._retries import Retries
 from pulse_rl.integrations._reader_flags import READER_FLAGS, add_reader_flags, reader_keywords
+from pulse_rl.integrations._relay import prime_rl
 from pulse_rl.integrations._relay.folders import STEP, StepFolders
 from pulse_rl.integrations._relay.receiving import FolderReceiver
 from pulse_rl.integrations._relay.sending import FolderSender, UnloadableError
+from pulse_rl.integrations._relay.wandb_log import WandbLog
 
 DESCRIPTION = "Carry a trainer's checkpoint folders into a stream, or out of one."
 EXAMPLES = {
@@ -49,8 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the file that says that a folder is complete; when receiving, it is made empty",
     )
+    add(
+        "--framework",
+        choices=["prime-rl"],
+        help="refuse a release of it that the relay does not work with, and use its marker",
+    )
     add("--poll", type=float, default=0.2, metavar="SECONDS", help="between looks (default: 0.2)")
     add("--json", action="store_true", help="print each step's metrics as a line of JSON")
+    add("--wandb", metavar="PROJECT", help="log them to W&B, in any shared run $WANDB_RUN_ID")
     add = parser.add_argument_group("when publishing").add_argument
     add("--key", metavar="FILE", help="sign with this key")
     add("--state", metavar="DIR", help="keep the mirror here (default: in memory)")
@@ -70,15 +78,22 @@ def run(args: argparse.Namespace) -> int:
             raise InvalidArgumentError(f"--{flag.replace('_', '-')} is only for {role}")
     if not 0 < args.poll < 86400:
         raise InvalidArgumentError("--poll must be positive, and less than a day")
+    if args.framework is not None:
+        prime_rl.check_installed()
+        args.marker = args.marker or prime_rl.MARKER
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log = WandbLog(args.wandb, "pulse-send" if sends else "pulse-receive") if args.wandb else None
     try:
-        (_send if sends else _receive)(args)
+        (_send if sends else _receive)(args, partial(_report, args.json, log))
     except KeyboardInterrupt:
         return 0
+    finally:
+        if log is not None:
+            log.close()
 
 
-def _send(args: argparse.Namespace) -> NoReturn:
+def _send(args: argparse.Namespace, report: Callable[..., None]) -> NoReturn:
     if args.marker is None:
         raise InvalidArgumentError("give --marker, the file that is written after the weights")
     folders = StepFolders(args.source, args.marker)
@@ -89,7 +104,8 @@ def _send(args: argparse.Namespace) -> NoReturn:
         def look() -> None:
             if sent := sender.advance():
                 info, seconds = sent
-                _report(args, info, {"bytes": info.bytes, "publish_seconds": seconds})
+                # The trainer goes on as soon as it has saved the folder.
+                report(info, held_seconds=0.0, publish_seconds=seconds)
 
         def should_retry(error: PulseError) -> bool:
             is_of_a_folder = isinstance(error, NotFoundError | UnloadableError)
@@ -98,7 +114,7 @@ def _send(args: argparse.Namespace) -> NoReturn:
         _repeat(args, look, should_retry)
 
 
-def _receive(args: argparse.Namespace) -> NoReturn:
+def _receive(args: argparse.Namespace, report: Callable[..., None]) -> NoReturn:
     folders = StepFolders(args.target, args.marker)
     open_puller = partial(Puller, args.source, **reader_keywords(args))
     keep, has_worked = _KEEP if args.keep is None else args.keep, False
@@ -108,7 +124,7 @@ def _receive(args: argparse.Namespace) -> NoReturn:
             nonlocal has_worked
             if got := receiver.advance():
                 has_worked = True
-                _report(args, got, {"bytes": got.downloaded_bytes, "lag_seconds": got.lag_seconds})
+                report(got, downloaded_bytes=got.downloaded_bytes, lag_seconds=got.lag_seconds)
 
         _repeat(args, look, lambda error: follower_retries(error, has_worked))
 
@@ -122,8 +138,10 @@ def _repeat(
     Retries(args.poll, should_retry, time.sleep, is_awaited=is_awaited).for_ever(look)
 
 
-def _report(args: argparse.Namespace, info: VersionInfo, figures: dict[str, float]) -> None:
-    figures = {"version": info.version, "share_changed": info.share_changed} | figures
-    row = {"step": info.step, "time": time.time()} | {f"pulse/{k}": v for k, v in figures.items()}
-    plain = f"version {info.version}, step {info.step}, {figures['bytes']} bytes"
-    print(json.dumps(row) if args.json else plain, flush=True)
+def _report(as_json: bool, log: WandbLog | None, info: VersionInfo, **figures: float) -> None:
+    figures |= {"version": info.version, "bytes": info.bytes, "share_changed": info.share_changed}
+    row = {"step": info.step} | {f"pulse/{name}": value for name, value in figures.items()}
+    if log is not None:
+        log.add(row)
+    plain = f"version {info.version}, step {info.step}, {info.bytes} bytes"
+    print(json.dumps(row | {"time": time.time()}) if as_json else plain, flush=True)
