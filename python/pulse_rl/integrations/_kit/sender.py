@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -83,7 +84,7 @@ class WeightSender:
 
     def publish(
         self,
-        weights: Weights,
+        weights: "Weights | Path",
         *,
         step: int | None = None,
         metadata: Mapping[str, object] | None = None,
@@ -91,6 +92,7 @@ class WeightSender:
     ) -> Receipt | None:
         """As `Publisher.publish`. An iterator is run to its end whatever fails, because other ranks
         wait in its gathers. Returns None if this rank sends nothing, or the step was skipped.
+        A Path names a saved checkpoint, which goes as in `Publisher.publish_checkpoint`.
 
         Each call makes a new version, whether `step` is new, repeats or goes back. So a step does
         not name a version: tell receivers the receipt's `version`.
@@ -101,7 +103,7 @@ class WeightSender:
         began = time.time()
         try:
             with self._metrics.holding(is_new_sync=True):
-                receipt = self._publish(weights, step=step, metadata=metadata, last=last)
+                receipt = self._publish(weights, last, step=step, metadata=metadata)
         except Exception:
             with suppress(Exception):
                 _drain(weights)
@@ -137,7 +139,7 @@ class WeightSender:
         if publisher is not None:
             publisher.close()
 
-    def _publish(self, weights: Any, **version: Any) -> Receipt | None:
+    def _publish(self, weights: Any, last: bool, **version: Any) -> Receipt | None:
         options = self._options
         are_tensors = isinstance(weights, Iterator | Collection) and not is_module(weights)
         if self._described is not None and are_tensors:
@@ -150,8 +152,10 @@ class WeightSender:
                 options = options | {"dtype": dtype, "keep_dtype": uncast}
         if self._publisher is None:
             self._publisher = self._open(options)
+        if isinstance(weights, Path):
+            return self._publisher.publish_checkpoint(weights, **version)
         like = None if is_module(weights) else self._module
-        return self._publisher.publish(weights, like=like, **version)
+        return self._publisher.publish(weights, like=like, last=last, **version)
 
     def _open(self, options: dict[str, Any]) -> Publisher:
         files = [] if self._described is None else [self._described.files]
@@ -164,7 +168,7 @@ class WeightSender:
         return publisher
 
 
-def _drain(weights: Weights) -> None:
+def _drain(weights: object) -> None:
     if isinstance(weights, Iterator):
         deque(weights, maxlen=0)
 
