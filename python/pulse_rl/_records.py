@@ -121,7 +121,9 @@ class LoCoRound:
     share_sent: float  # Of the weights.
     message_bytes: int
     dense_bytes: int  # The weights as FP32.
-    sent_bytes: int  # To all other ranks, with sizes and votes.
+    sent_bytes: int  # To all other ranks, with sizes and votes; or to the store, without anchors.
     received_bytes: int
     seconds: float  # With the wait for the slowest rank.
     digest: str  # Of theta, as `pulse_rl.digest` gives it for FP32 tensors.
+    replicas: int = 1  # Those whose moves the round merged.
+    merged: bool = True  # Whether this one's was among them.
