@@ -28,8 +28,8 @@ FILES ?= $(CPP_FILES)
 
 .PHONY: build install demo test bench sanitize sanitize-parsers lint lint-cpp lint-python format clean \
         cuda-check gpu-bundle stand-in wheel release-check slow-tests each-file wheel-check all-models \
-        floors tsan aarch64 test-engines quick-vllm older-engines install-engines test-frameworks \
-        test-build release-build python-packages
+        floors tsan aarch64 test-engines engine-tests quick-vllm older-engines install-engines \
+        test-frameworks test-build release-build python-packages
 
 build:
 	@scripts/install_system.sh build
@@ -56,20 +56,25 @@ slow-tests: test-build
 ENGINES ?= vllm sglang
 TESTS ?= tests/python/integrations
 # In one process, because a server has several of its own, and its tests share it.
-test-engines:
+engine-tests:
 	@scripts/install_system.sh build python test
 	@scripts/install_python.sh bindings test
 	@$(MAKE) -j2 release-build install-engines PARTS=-DPULSE_PYTHON=ON TARGETS="pulse_cli pulse_python"
 	PULSE_REQUIRE_ENGINES=1 $(VENV)/python -m pytest $(TESTS) \
 	  -m "($(subst $() , or ,$(strip $(ENGINES)))) $(if $(MARK),and $(MARK))"
 
+# Each benchmark fails if it misses a target. The one of pauses needs an otherwise idle machine.
+test-engines: engine-tests
+	$(if $(filter vllm,$(ENGINES)),PYTHON=$(VENV)/python benchmarks/run engines.host)
+	PYTHON=$(VENV)/python benchmarks/run engines.pause --engines $(ENGINES)
+
 quick-vllm:
-	@$(MAKE) test-engines ENGINES=vllm MARK=in_ci
+	@$(MAKE) engine-tests ENGINES=vllm MARK=in_ci
 
 older-engines:
-	@$(MAKE) test-engines ENGINES=vllm VLLM=0.35.0
-	@VLLM_RELOAD_MODE=direct $(MAKE) test-engines ENGINES=vllm VLLM=0.34.0
-	@$(MAKE) test-engines ENGINES=sglang SGLANG=0.5.23 \
+	@$(MAKE) engine-tests ENGINES=vllm VLLM=0.35.0
+	@VLLM_RELOAD_MODE=direct $(MAKE) engine-tests ENGINES=vllm VLLM=0.34.0
+	@$(MAKE) engine-tests ENGINES=sglang SGLANG=0.5.23 \
 	  TESTS=tests/python/integrations/test_sglang_other_release.py
 
 install-engines:
