@@ -9,13 +9,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from trl import GRPOTrainer
 
 import pulse_rl
-from pulse_rl.integrations import Follower
+from pulse_rl.integrations import Follower, wait_until_served
 from pulse_rl.integrations.trl import with_pulse
 from python.integrations.following import running
 from python.integrations.policy import same_bits
 from python.integrations.real_engines import RealVllm
 from python.integrations.tiny_trainers import (
     Recorder,
+    own_rollouts,
     pulled,
     served,
     server_mode_trainer,
@@ -149,3 +150,26 @@ def test_a_server_that_restarts_between_a_sync_and_its_rollouts_spoils_none(
         logging.getLogger("pulse_rl").removeFilter(follow_once_a_rollout_is_refused)
     assert len(refusals) == 1 and "'default'" in refusals[0]
     assert matches == [True] * 3 and max(differences(trainer)) < ROUNDING
+
+
+def test_a_restart_during_a_rollout_func_spoils_none_of_its_own_requests(
+    trainer_for, engine, stream, followers
+):
+    steps = []
+
+    def rollout_func(prompts, trainer):
+        steps.append(trainer.state.global_step)
+        if steps != [0, 1]:
+            return own_rollouts(engine.url, prompts, trainer)
+        followers.close()
+        engine.__exit__()
+        engine.__enter__()
+        stale = own_rollouts(engine.url, prompts, trainer)
+        # By the time that the function returns, the label is right again.
+        followers.enter_context(running(Follower(stream, engine.url, poll=0.1)))
+        wait_until_served(engine.url, pulse_rl.log(stream)[-1].version)
+        return stale
+
+    trainer = trainer_for(rollout_func=rollout_func, max_steps=2)
+    trainer.train()
+    assert steps == [0, 1, 1] and max(differences(trainer)) < ROUNDING

@@ -17,6 +17,7 @@ class MockVllmForTrl(MockVllm):
 
     dtype = "torch.bfloat16"
     quantization = None
+    release = "0.35.0"
 
     def __init__(self):
         super().__init__()
@@ -25,14 +26,17 @@ class MockVllmForTrl(MockVllm):
 
     def restart(self):
         super().restart()
-        self.lora = None
+        self.lora, self.instance = None, str(time.time_ns())
+
+    def route_version(self):
+        return {"version": self.release}
 
     def route_health(self):
         return ""
 
     def route_server_info(self, config_format):
         info = super().route_server_info(config_format)
-        info["vllm_config"]["weight_transfer_config"] = None
+        info["vllm_config"] |= {"weight_transfer_config": None, "instance_id": self.instance}
         info["vllm_config"]["model_config"] |= {
             "dtype": self.dtype,
             "quantization": self.quantization,

@@ -167,6 +167,13 @@ def test_the_rollout_process_asks_again_for_a_reply_from_older_weights(trainer_f
     assert reply["choices"][0]["weight_versions"] == [{"version": "1"}]
 
 
+def test_only_wait_needs_a_server_that_names_the_weights_of_a_reply(trainer_for, engine):
+    engine.release = "0.30.0"
+    trainer_for({"wait": False})
+    with pytest.raises(pulse_rl.UnsupportedError, match=r"vLLM 0\.30\.0"):
+        trainer_for()
+
+
 def test_the_trainers_loggers_get_the_figures(trainer_for, stream):
     trainer = trainer_for()
     reporter = Reporter(trainer)

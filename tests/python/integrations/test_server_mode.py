@@ -8,6 +8,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import requests
 import torch
 import trl
 from torch_processes import run_ranks
@@ -15,7 +16,7 @@ from transformers import Qwen3MoeConfig, TrainerCallback
 from trl.generation import vllm_client, vllm_generation
 
 import pulse_rl
-from pulse_rl.integrations import Follower
+from pulse_rl.integrations import EngineError, Follower, wait_until_served
 from pulse_rl.integrations.trl import with_pulse
 
 from .following import running
@@ -24,6 +25,7 @@ from .policy import CONFIG, same_bits
 from .tiny_trainers import (
     Recorder,
     Reporter,
+    own_rollouts,
     pulled,
     served,
     server_mode_trainer,
@@ -173,6 +175,58 @@ def test_a_rollout_from_a_server_that_has_just_restarted_is_not_trained_on(
     assert same_bits(engine.generated[-1].weights, stored(steps[2]))
 
 
+def restart_and_catch_up(engine):
+    """Afterwards only its id shows that the server has had other weights."""
+    version = int(engine.label)
+    engine.restart()
+    wait_until_served(engine.url, version)
+
+
+@pytest.mark.parametrize("request_fails", [False, True])
+def test_a_rollout_func_is_called_again_after_a_restart(
+    trainer_for, engine, follower, request_fails
+):
+    calls = []
+
+    def rollout_func(prompts, trainer):
+        calls.append(list(prompts))
+        if len(calls) != 2:
+            return own_rollouts(engine.url, prompts, trainer)
+        prompts.clear()
+        restart_and_catch_up(engine)
+        if request_fails:
+            raise ConnectionError
+        return {}  # TRL would refuse it.
+
+    steps = train(trainer_for(rollout_func=rollout_func, max_steps=2))
+    assert len(calls) == 3 and calls[1] == calls[2]
+    assert generated_with(engine, [steps[0], steps[1]])
+
+
+def test_a_rollout_func_that_fails_by_itself_is_not_called_again(trainer_for, follower):
+    trainer, calls = trainer_for(), []
+    trainer.rollout_func = lambda *_: calls.append(1) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert calls == [1]
+
+
+def test_a_rollout_func_needs_servers_that_can_be_checked(trainer_for, engine, follower):
+    def as_behind_a_load_balancer(prompts, trainer):
+        engine.instance += "-another"
+
+    with pytest.raises(EngineError, match="load balancer"):
+        trainer_for(rollout_func=as_behind_a_load_balancer).train()
+    with pytest.raises(pulse_rl.InvalidArgumentError, match="name the servers"):
+        trainer_for(rollout_func=as_behind_a_load_balancer, pulse={"servers": []}).train()
+
+
+def test_a_server_that_cannot_name_the_weights_of_a_reply_is_refused(trainer_for, engine):
+    engine.release = "0.30.0"
+    with pytest.raises(pulse_rl.UnsupportedError, match=r"vLLM 0\.34, .* vLLM 0\.30\.0"):
+        trainer_for()
+
+
 def test_a_server_that_is_down_for_longer_than_trl_retries_is_waited_for(
     trainer_for, engine, follower
 ):
@@ -266,3 +320,28 @@ def test_only_the_main_process_publishes(engine, follower, stream, tmp_path):
     run_ranks(2, train_as_one_rank, tmp_path, engine.url)
     assert [info.step for info in pulse_rl.log(stream)] == [0, 1, 2]
     assert [each.label for each in engine.generated] == ["0", "1"]
+
+
+def roll_out_as_one_rank(rank, folder, url):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    pretend_vllm_is_installed(setattr)
+    seen = []
+
+    def rollout_func(prompts, trainer):
+        seen.append(requests.get(f"{url}/weight_info").json()["weight_version"])
+        torch.distributed.barrier()
+        if (rank, len(seen)) == (1, 2):
+            requests.post(f"{url}/restart")
+            raise ConnectionError
+        return own_rollouts(url, prompts, trainer)
+
+    kind = with_pulse(trl.GRPOTrainer, Path(folder, "stream"))
+    options = {"ddp_backend": "gloo", "max_steps": 2, "rollout_func": rollout_func}
+    server_mode_trainer(kind, folder, url, **options).train()
+    return seen
+
+
+@pytest.mark.slow
+def test_every_rank_waits_for_the_version_and_repeats_its_rollout_func(engine, follower, tmp_path):
+    engine.route_restart = lambda: engine.restart() or ""
+    assert run_ranks(2, roll_out_as_one_rank, tmp_path, engine.url) == [["0", "1", "1"]] * 2

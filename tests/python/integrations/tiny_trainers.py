@@ -2,6 +2,7 @@
 
 import tempfile
 
+import requests
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -64,6 +65,7 @@ def server_mode_trainer(kind, folder, url, model=None, peft_config=None, **optio
     defaults |= {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 3}
     defaults |= {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
     config_class = options.pop("config_class", GRPOConfig)
+    custom = {name: options.pop(name) for name in ["rollout_func"] if name in options}
     return kind(
         model or tiny_model(),
         reward,
@@ -71,7 +73,22 @@ def server_mode_trainer(kind, folder, url, model=None, peft_config=None, **optio
         Dataset.from_dict({"prompt": [f"w{word} w9" for word in range(10, 50)]}),
         processing_class=tiny_tokenizer(),
         peft_config=peft_config,
+        **custom,
     )
+
+
+def own_rollouts(url, prompts, trainer):
+    """As a `rollout_func` that sends its own request. The prompts come repeated."""
+    ids = trainer.processing_class(prompts)["input_ids"]
+    body = {"prompt": ids, "max_tokens": 3, "logprobs": 0, "return_token_ids": True}
+    reply = requests.post(f"{url}/v1/completions", json=body, timeout=600)
+    reply.raise_for_status()
+    choices = reply.json()["choices"]
+    return {
+        "prompt_ids": ids,
+        "completion_ids": [choice["token_ids"] for choice in choices],
+        "logprobs": [choice["logprobs"]["token_logprobs"] for choice in choices],
+    }
 
 
 def stored(weights):

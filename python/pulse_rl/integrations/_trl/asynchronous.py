@@ -15,7 +15,7 @@ from pulse_rl._releases import check_release
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations._trainers import MetricsCallback, finish
 from pulse_rl.integrations._trl import RELEASES
-from pulse_rl.integrations._trl.rollouts import checked_loop
+from pulse_rl.integrations._trl.rollouts import check_server, checked_loop
 from pulse_rl.integrations._trl.served_dtype import options_for
 
 
@@ -84,6 +84,8 @@ class PulseWeightTransfer:
     def init_weight_transfer(self) -> None:
         client = self._trainer.vllm_client
         client.wait_for_server_ready()
+        if self._wait:
+            check_server(client.server_url, client.timeout)
         self._sender.close()
         self._sender = self._like_the_model(options_for(client.get_server_info(), self._options))
 

@@ -12,9 +12,13 @@ from functools import cache
 from typing import Any
 
 from pulse_rl._errors import TimedOutError
+from pulse_rl._releases import check_release
+from pulse_rl.integrations._servers import Client
 
 _logger = logging.getLogger("pulse_rl")
 
+# Earlier releases do not say which weights generated a reply.
+_SERVER_RELEASES = ("0.34", "0.35", "0.36")
 _RETRY_SECONDS = 0.5
 # The last route reports its versions without being asked.
 _ASKED_ROUTES = ("/v1/completions", "/v1/chat/completions")
@@ -49,6 +53,11 @@ class _Rollout:
             self._deadline = time.monotonic() + self._timeout
         if time.monotonic() >= self._deadline:
             raise TimedOutError(f"{problem}; is `pulse-rl follow` running for each server?")
+
+
+def check_server(url: str, timeout: float) -> None:
+    found = Client(url, timeout).look("/version").get("version", str)
+    check_release("a server of vLLM", _SERVER_RELEASES, found=found)
 
 
 def check_client(client: Any, oldest: Callable[[], int | None], timeout: float) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 from unittest.mock import patch
 
+from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from pulse_rl._errors import InvalidArgumentError
@@ -16,7 +17,8 @@ from pulse_rl._releases import check_release
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations._trainers import MetricsCallback, final_step, finish
 from pulse_rl.integrations._trl import RELEASES
-from pulse_rl.integrations._trl.rollouts import check_client
+from pulse_rl.integrations._trl.rollout_func import CheckedRolloutFunc
+from pulse_rl.integrations._trl.rollouts import check_client, check_server
 from pulse_rl.integrations._trl.served_dtype import options_for
 
 _Trainer = TypeVar("_Trainer")
@@ -38,7 +40,8 @@ def with_pulse(
 
     It takes a class because TRL's constructor already sets up NCCL. Each server needs a `Follower`
     of the stream. A sync returns once they serve it, and a rollout from older weights is asked for
-    again. A LoRA adapter is merged. The final weights are published too.
+    again, if need be by calling `rollout_func` again. A LoRA adapter is merged. The final weights
+    are published too.
 
     Args:
         trainer_class: To be made with `use_vllm=True` and `vllm_mode="server"`.
@@ -54,7 +57,7 @@ def with_pulse(
         raise InvalidArgumentError(
             f"TRL gathers and merges the weights, so give no {refused.pop()}"
         )
-    urls = servers if servers is None or isinstance(servers, str) else list(servers)
+    urls = None if servers is None else [servers] if isinstance(servers, str) else list(servers)
     WeightSender(stream, servers=urls or (), **options)  # Refuses bad options at once.
 
     @wraps(trainer_class.__init__)
@@ -71,30 +74,42 @@ def with_pulse(
 
 class _ServerSync(TrainerCallback):  # type: ignore[misc]
     def __init__(
-        self, trainer: Any, stream: PathLike, servers: str | list[str] | None, given: dict[str, Any]
+        self, trainer: Any, stream: PathLike, servers: list[str] | None, given: dict[str, Any]
     ) -> None:
         self._trainer = trainer
         generation = trainer.vllm_generation
         generation.sync_weights = self._sync
-        if not trainer.accelerator.is_main_process:
+        timeout = given.get("server_timeout", generation.server_timeout)
+        is_main = trainer.accelerator.is_main_process
+        if servers is None:  # Only the main process has a client.
+            servers = gather_object([generation.vllm_client.base_url if is_main else None])[:1]
+        self._checked = partial(
+            CheckedRolloutFunc,
+            version=self._version,
+            servers=servers,
+            timeout=timeout,
+            api_key=given.get("api_key"),
+        )
+        if not is_main:
             self._sender = WeightSender(stream, sends=False)
             return
-        client, timeout = generation.vllm_client, generation.server_timeout
+        client = generation.vllm_client
         model = generation.model
         model = model.get_base_model() if is_peft_model(model) else model
         dequantised = getattr(model, "is_loaded_in_4bit", False)
         files = transformers_files(model, untie=False, dequantised=dequantised)
+        check_server(client.base_url, generation.server_timeout)
         options = options_for(client.get_server_info(), given)
         options["side_files"] = [files, options.get("side_files", ())]
         # Not like=model: under FSDP1 and ZeRO-3, one rank alone cannot list the model's tensors.
         defaults = {
             "like": model.config,
             "tokenizer": trainer.processing_class,
-            "servers": client.base_url if servers is None else servers,
+            "servers": servers,
             "server_timeout": timeout,
         }
         self._sender = WeightSender(stream, **defaults | options)
-        check_client(client, self._version, timeout)
+        check_client(client, self._version, generation.server_timeout)
         MetricsCallback(self._sender.metrics).join(trainer.callback_handler)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -106,6 +121,10 @@ class _ServerSync(TrainerCallback):  # type: ignore[misc]
         finish(self._sender, weights, final_step(args, state))
 
     def _sync(self) -> None:
+        # Here, just before TRL calls it, since it may be assigned after the trainer is made.
+        function = getattr(self._trainer, "rollout_func", None)
+        if function is not None and not isinstance(function, CheckedRolloutFunc):
+            self._trainer.rollout_func = self._checked(function)
         weights = self._trainer.vllm_generation._iter_named_params()
         self._sender.publish(weights, step=self._trainer.state.global_step)
         self._sender.wait()
