@@ -40,13 +40,29 @@ Json json_of(const VersionInfo& version) {
                {"full", version.full},
                {"codec", codec_name(version.codec)}};
   json.update(size_json(version.bytes, version.counts));
+  Json non_finite;
+  if (const std::optional<NonFinite>& counts = version.non_finite) {
+    non_finite = {{"turned", counts->turned}, {"held", counts->held}, {"initial", counts->initial}};
+  }
   return merged(std::move(json), {{"time", Seconds(version.time.time_since_epoch()).count()},
                                   {"stream_id", version.stream_id},
                                   {"writer", version.writer},
                                   {"digest", version.digest},
                                   {"sha256", null_if_empty(version.sha256)},
                                   {"signer", null_if_empty(version.signer)},
-                                  {"metadata", version.metadata}});
+                                  {"metadata", version.metadata},
+                                  {"non_finite", non_finite},
+                                  {"reverts_to", version.reverts_to},
+                                  {"base", null_if_empty(version.base)},
+                                  {"on_base", version.on_base}});
+}
+
+std::string change_text(const VersionInfo& info) {
+  const std::string share = percent_text(info.counts.share_changed());
+  const std::string change = info.on_base ? share + " differs from the base"
+                             : info.full  ? "full copy"
+                                          : share + " changed";
+  return fmt::format("{}, {}", change, saving_text(info.bytes, info.counts.dense_bytes));
 }
 
 double ratio(uint64_t part, uint64_t whole) {

@@ -10,6 +10,8 @@ Json json_of(const PatchInfo& patch);
 Json json_of(const CheckpointInfo& checkpoint);
 Json json_of(const VersionInfo& version);
 
+// "0.61% changed, 15.4 kB, 393x smaller than 6.04 MB dense"
+std::string change_text(const VersionInfo& info);
 // 0 if `whole` is 0.
 double ratio(uint64_t part, uint64_t whole);
 // "15.4 kB, 393x smaller than 6.04 MB dense"

@@ -11,8 +11,14 @@ constexpr size_t kShortHex = 12;
 std::string notes_on(const LogEntry& entry) {
   const VersionInfo& info = entry.info;
   std::vector<std::string> notes;
-  if (info.full) notes.emplace_back("full");
-  if (entry.anchor_bytes && !info.full) notes.push_back("anchor " + size_text(*entry.anchor_bytes));
+  if (info.full) notes.emplace_back(info.on_base ? "on base" : "full");
+  if (entry.anchor_bytes && !info.full)
+    notes.push_back("anchor " + size_text(*entry.anchor_bytes) +
+                    (entry.anchor_on_base ? " on base" : ""));
+  if (info.reverts_to) notes.push_back(fmt::format("reverts to {}", *info.reverts_to));
+  if (const auto& counts = info.non_finite;
+      counts && (counts->turned != 0 || counts->has_diverged()))
+    notes.push_back(fmt::format("NaN or infinite: {} ({} new)", counts->held, counts->turned));
   if (entry.retired) notes.emplace_back("retired");
   if (!info.signer.empty()) notes.push_back("key " + info.signer.substr(0, kShortHex));
   for (const std::string& name : entry.pins) notes.push_back("pin " + name);
@@ -24,13 +30,14 @@ std::vector<std::string> describe(const LogEntry& entry, bool first) {
   const VersionInfo& info = entry.info;
   std::vector<std::string> lines;
   if (first) {
-    lines.push_back("stream " + info.stream_id);
+    lines.push_back("stream " + info.stream_id +
+                    (info.base.empty() ? "" : ", built on " + info.base));
     lines.push_back(
         fmt::format(kRow, "VERSION", "STEP", "TIME", "CHANGED", "SIZE", "DIGEST", "NOTES"));
   }
   lines.push_back(
       fmt::format(kRow, info.version, info.step, utc_text(info.time.time_since_epoch().count()),
-                  info.full ? "-" : percent_text(info.counts.share_changed()),
+                  info.full && !info.on_base ? "-" : percent_text(info.counts.share_changed()),
                   size_text(info.bytes), info.digest.substr(0, kShortHex), notes_on(entry)));
   return lines;
 }
@@ -55,6 +62,7 @@ class LogCommand : public Command {
     bool first = true;
     const auto print = [&](const LogEntry& entry) {
       console.result(merged(json_of(entry.info), {{"anchor_bytes", entry.anchor_bytes},
+                                                  {"anchor_on_base", entry.anchor_on_base},
                                                   {"pins", entry.pins},
                                                   {"retired", entry.retired}}),
                      describe(entry, first));

@@ -1,9 +1,13 @@
+#include "checkpoint/cast.h"
+#include "checkpoint/scan.h"
 #include "command.h"
 #include "publish/state_cache.h"
 #include "pulse/publisher.h"
 #include "reports.h"
 #include "stopwatch.h"
+#include "stream/access.h"
 #include "stream/timed_stream.h"
+#include "tensor/file_names.h"
 
 namespace pulse::cli {
 namespace {
@@ -40,20 +44,67 @@ std::optional<Retention> retention_with(const GcOptions& given, const Stream& st
 }
 
 std::string describe(const VersionInfo& info, bool anchor, Seconds elapsed) {
-  const std::string change =
-      info.full ? "full copy" : percent_text(info.counts.share_changed()) + " changed";
-  return fmt::format("published version {} (step {}): {}, {}{}, in {}", info.version, info.step,
-                     change, saving_text(info.bytes, info.counts.dense_bytes),
-                     anchor && !info.full ? ", and an anchor" : "", time_text(elapsed));
+  return fmt::format("published version {} (step {}): {}{}, in {}", info.version, info.step,
+                     change_text(info), anchor && !info.full ? ", and an anchor" : "",
+                     time_text(elapsed));
+}
+
+void print_published(Console& console, const Receipt& receipt,
+                     const std::filesystem::path& checkpoint, Seconds closing, Seconds elapsed) {
+  const Receipt::Commit commit = receipt.wait();
+  console.result(merged(json_of(commit.info), {{"checkpoint", checkpoint.string()},
+                                               {"skipped", false},
+                                               {"starts_anchor", receipt.starts_anchor()},
+                                               {"encode_seconds", receipt.encode_time()},
+                                               {"upload_seconds", commit.upload},
+                                               {"close_seconds", closing},
+                                               {"seconds", elapsed}}),
+                 {describe(commit.info, receipt.starts_anchor(), elapsed)});
+}
+
+// If the stream is left out after a pattern, the last checkpoint would be taken for it.
+void refuse_checkpoint_as_stream(const std::string& location) {
+  std::error_code absent;
+  if (is_stream(location) || !std::filesystem::is_directory(location, absent) ||
+      std::ranges::none_of(names_in(location), is_safetensors)) {
+    return;
+  }
+  wrong_usage(
+      fmt::format("{} is a checkpoint, and the last argument must be the stream", quote(location)));
 }
 
 class PublishCommand : public Command {
   CLI::App& declare(CLI::App& program) override {
     CLI::App& app = *program.add_subcommand(
-        "publish", "Add a checkpoint to a stream, as a patch against its newest version");
-    app.add_option("CHECKPOINT", checkpoint_, "A safetensors file or a checkpoint folder")
+        "publish", "Add checkpoints to a stream, each as a patch against the version before");
+    // CLI11 gives every word to the list, so the last is handed on.
+    const auto take_words = [this, &app](std::vector<std::string> words) {
+      if (words.size() > 1) {
+        app.get_option("STREAM")->add_result(words.back());
+        words.pop_back();
+      }
+      checkpoints_.assign(words.begin(), words.end());
+    };
+    app.add_option_function<std::vector<std::string>>(
+           "CHECKPOINT", take_words, "A safetensors file or a folder; several go in step order")
         ->required();
     stream_.add_location(app, StreamArguments::kWritable);
+    app.add_option("--base", options_.base,
+                   "Build on hf://ORG/NAME, a checkpoint or STREAM@VERSION")
+        ->type_name("MODEL");
+    app.add_option("--dtype", "Cast the weights to bfloat16, float16 or float32")
+        ->type_name("NAME")
+        ->each([this](const std::string& name) {
+          cast_.dtype = parse_cast_dtype(name);
+          if (!cast_.dtype)
+            throw CLI::ValidationError(
+                fmt::format("expected bfloat16, float16 or float32, got '{}'", name));
+        });
+    app.add_option("--keep-dtype", cast_.keep,
+                   "Do not cast the tensors with such names; repeatable")
+        ->type_name("PATTERN")
+        ->allow_extra_args(false)
+        ->needs("--dtype");
     app.add_option("--step", version_.step,
                    "The trainer's step (default: the checkpoint's own, or the next)")
         ->type_name("N")
@@ -71,7 +122,7 @@ class PublishCommand : public Command {
         ->transform(whole_number(1));
     app.add_flag("--anchor", version_.anchor,
                  "Upload a full copy of this version beside its patch");
-    app.add_flag("--full", version_.full, "Upload a full copy and no patch");
+    app.add_flag("--full", version_.full, "Upload a full copy that needs no base, and no patch");
     add_retention_options(app, retention_);
     app.add_flag("--gc", options_.collect_garbage,
                  "Delete what the retention policy no longer keeps");
@@ -92,12 +143,15 @@ class PublishCommand : public Command {
         {"Sign it, and delete the versions that are no longer kept",
          "pulse publish run/checkpoint-3 s3://my-bucket/run --key trainer.key --keep-versions 20 "
          "--gc"},
+        {"Archive a run in BF16, skipping the checkpoints that are there already",
+         "pulse publish run/checkpoint-* s3://my-bucket/archive --dtype bfloat16"},
     }));
     return app;
   }
 
   void run(Console& console, const RunOptions& run) override {
     const Stopwatch watch;
+    refuse_checkpoint_as_stream(stream_.location());
     const Stream stream = stream_.open();
     options_.key = key_.load();
     options_.retention =
@@ -112,21 +166,36 @@ class PublishCommand : public Command {
     Publisher publisher(stream, options_);
     if (uses_cache) clear_old_states(stream);
     try {
-      const Receipt receipt = publisher.publish_checkpoint(checkpoint_, version_, run.cancel);
-      const Receipt::Commit commit = receipt.wait(run.cancel);
+      if (checkpoints_.size() > 1) return publish_several(publisher, console, run);
+      const Receipt receipt =
+          publisher.publish_checkpoint(checkpoints_[0], version_, run.cancel, cast_);
       const Stopwatch closing;
-      close(publisher, commit.info.version, run);
-      console.result(merged(json_of(commit.info), {{"starts_anchor", receipt.starts_anchor()},
-                                                   {"encode_seconds", receipt.encode_time()},
-                                                   {"upload_seconds", commit.upload},
-                                                   {"close_seconds", closing.elapsed()},
-                                                   {"seconds", watch.elapsed()}}),
-                     {describe(commit.info, receipt.starts_anchor(), watch.elapsed())});
+      close(publisher, receipt.info().version, run);
+      print_published(console, receipt, checkpoints_[0], closing.elapsed(), watch.elapsed());
     } catch (const Error& error) {
       // Left to its destructor, the publisher would wait for its uploads.
       if (error.code() == Code::kCancelled) publisher.close(run.cancel);
       throw;
     }
+  }
+
+  void publish_several(Publisher& publisher, Console& console, const RunOptions& run) const {
+    Stopwatch watch;
+    uint64_t newest = 0;
+    const auto print = [&](const ArchivedCheckpoint& done) {
+      newest = std::max(newest, done.info.version);
+      if (done.receipt) {
+        print_published(console, *done.receipt, done.checkpoint, {}, watch.elapsed());
+      } else {
+        console.result(merged(json_of(done.info),
+                              {{"checkpoint", done.checkpoint.string()}, {"skipped", true}}),
+                       {fmt::format("skipped {}, which is version {} (step {})",
+                                    done.checkpoint.string(), done.info.version, done.info.step)});
+      }
+      watch = {};
+    };
+    publisher.publish_checkpoints(checkpoints_, print, version_, run.cancel, cast_);
+    close(publisher, newest, run);
   }
 
   // If closing fails, a script must be able to tell that the version was still published.
@@ -140,7 +209,8 @@ class PublishCommand : public Command {
     }
   }
 
-  std::filesystem::path checkpoint_;
+  std::vector<std::filesystem::path> checkpoints_;
+  Cast cast_;
   StreamArguments stream_;
   KeyArgument key_;
   GcOptions retention_;

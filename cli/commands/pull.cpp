@@ -1,7 +1,7 @@
-#include "base/file.h"
 #include "base/text.h"
 #include "command.h"
 #include "follow/follow.h"
+#include "receive/seed.h"
 
 namespace pulse::cli {
 namespace {
@@ -77,7 +77,8 @@ class PullCommand : public Command {
         ->type_name("NAME")
         ->excludes(version, step);
     trust_.add_to(app);
-    app.add_option("--seed", delivery_.reader.seed, "A local copy of some version, to start from")
+    app.add_option("--seed", delivery_.reader.seed,
+                   "The base model or some version: a checkpoint or hf://ORG/NAME")
         ->type_name("CHECKPOINT");
     app.add_flag("--accept-new-stream", delivery_.reader.accept_new_stream,
                  "Start again if the stream was recreated or rolled back");
@@ -141,11 +142,7 @@ class PullCommand : public Command {
     const std::optional<uint64_t>& version = delivery_.selector.version;
     if (version && follow_.until > version) wrong_usage("--until can never pass --version");
     // Checked here, because --follow would wait for ever for a mistyped seed to appear.
-    const std::filesystem::path& seed = delivery_.reader.seed;
-    if (!seed.empty() && !std::filesystem::exists(seed)) {
-      refuse_url(seed);
-      throw Error(Code::kNotFound, fmt::format("the seed '{}' does not exist", seed.string()));
-    }
+    check_seed_exists(delivery_.reader.seed);
   }
 
   StreamArguments stream_;

@@ -1,3 +1,4 @@
+#include "base_arguments.h"
 #include "command.h"
 #include "reports.h"
 #include "stream/access.h"
@@ -44,6 +45,7 @@ class VerifyCommand : public Command {
         *program.add_subcommand("verify", "Check every byte of a stream or a checkpoint");
     target_.add_location(app, "A stream, a pulled folder or any checkpoint", "TARGET");
     trust_.add_to(app);
+    add_base_seed_option(app, seed_);
     target_.add_transfers(app);
     add_threads_option(app);
     app.footer(examples({
@@ -57,7 +59,7 @@ class VerifyCommand : public Command {
   void run(Console& console, const RunOptions& run) override {
     if (is_stream(target_.location())) {
       const PatientStream patient(target_.open(), run.observer);
-      return report(console, verify_stream(patient.stream(), trust_.load(), run));
+      return report(console, verify_stream(patient.stream(), trust_.load(), run, seed_));
     }
     if (trust_.given() && std::filesystem::exists(target_.location())) {
       wrong_usage(fmt::format("--trust and --stream-id check a stream, and '{}' is not one",
@@ -68,6 +70,7 @@ class VerifyCommand : public Command {
 
   StreamArguments target_;
   TrustArguments trust_;
+  std::filesystem::path seed_;
 };
 
 }  // namespace

@@ -46,16 +46,26 @@ struct PublisherOptions {
   Observer observer;
   bool skip_in_outage =
       false;  // Skip in place of blocking, but only while the store fails or is silent.
+  // A model that workers already have: hf://ORG/NAME[@REVISION], a checkpoint, or STREAM@VERSION or
+  // STREAM@PIN, which makes a fork. A new stream stores its full copies as patches on it, for as
+  // long as that is smaller. For a stream that has versions, it only says where the base is.
+  std::string base;
 };
 
 struct VersionOptions {
   std::optional<uint64_t> step;  // Default: the last step plus one.
   Metadata metadata;             // UTF-8, 16 KiB in all.
   bool anchor = false;           // Upload a full copy as well.
-  bool full = false;             // Upload a full copy and no patch.
+  bool full = false;             // Upload a full copy and no patch. It and later ones need no base.
   // Marks the run's final version. It is never skipped, and from this call on the publisher gives
   // up on an outage as soon as `close` would.
   bool last = false;
+};
+
+// Converts a checkpoint's floats of 16 bits or more as they are published.
+struct Cast {
+  std::optional<Dtype> dtype;     // BF16, F16 or F32. If empty, nothing is converted.
+  std::vector<std::string> keep;  // Shell patterns for the names that stay as they are.
 };
 
 // What is published beside tensors that come from memory. In a sharded trainer, the side files are
@@ -103,6 +113,13 @@ class Receipt {
 
  private:
   std::shared_ptr<Impl> impl_;
+};
+
+// What `publish_checkpoints` did with one checkpoint.
+struct ArchivedCheckpoint {
+  std::filesystem::path checkpoint;
+  VersionInfo info;
+  std::optional<Receipt> receipt;  // Empty if the stream already had it, as the version in `info`.
 };
 
 // One version that is being read, a batch at a time. It must end before its publisher is used
@@ -153,9 +170,16 @@ class Publisher {
                              const std::optional<std::vector<Shard>>& shards = {},
                              const Cancel& cancel = {});
 
-  // Publishes a checkpoint's files byte for byte, and waits for the commit.
+  // Publishes a checkpoint's files byte for byte unless they are cast, and waits for the commit.
   Receipt publish_checkpoint(const std::filesystem::path& checkpoint,
-                             const VersionOptions& version = {}, const Cancel& cancel = {});
+                             const VersionOptions& version = {}, const Cancel& cancel = {},
+                             const Cast& cast = {});
+  // Publishes checkpoints in the order of their steps, and calls `on_each` after each. It skips one
+  // that a version already has, with the same step, weights and files.
+  void publish_checkpoints(const std::vector<std::filesystem::path>& checkpoints,
+                           const std::function<void(const ArchivedCheckpoint&)>& on_each,
+                           const VersionOptions& version = {}, const Cancel& cancel = {},
+                           const Cast& cast = {});
 
   // Waits for every upload, anchors included, and throws a failure that no call has thrown yet.
   void flush(const Cancel& cancel = {});
@@ -169,5 +193,31 @@ class Publisher {
  private:
   std::shared_ptr<Impl> impl_;
 };
+
+struct RevertOptions {
+  std::optional<SigningKey> key;
+  // The keys whose versions may be put back. With none, that is `key`'s, or for no key anyone's.
+  Trust trust;
+  bool takeover = false;  // Stop a running trainer at its next commit, where that would be kFenced.
+  bool single_writer = false;
+  std::filesystem::path seed;  // As for a reader.
+  std::filesystem::path
+      spool;  // For a copy of the weights, and downloads. Default: $TMPDIR or /var/tmp.
+};
+
+// Publishes an earlier version's weights, files, step and metadata again, as a patch on the newest.
+VersionInfo revert(const Stream& stream, const Selector& version, const RevertOptions& options = {},
+                   const RunOptions& run = {});
+
+struct Detached {
+  std::string base;             // What the stream was built on. Empty if it has no base.
+  uint64_t uploaded_bytes = 0;  // 0 if it already stood alone.
+};
+
+// Stores a copy of the base model in the stream, so that every version can be restored from the
+// stream alone. It makes no version, needs no key, and may run beside a trainer. `seed` says where
+// the base is, as for a reader.
+Detached detach(const Stream& stream, const std::filesystem::path& seed = {},
+                const RunOptions& run = {});
 
 }  // namespace pulse

@@ -104,8 +104,9 @@ struct StreamCheck {
 };
 
 // Checks every manifest and rebuilds every version that should be restorable, in a temporary file.
-StreamCheck verify_stream(const Stream& stream, const Trust& trust = {},
-                          const RunOptions& run = {});
+// `seed` says where the stream's base model is, as it does for a reader.
+StreamCheck verify_stream(const Stream& stream, const Trust& trust = {}, const RunOptions& run = {},
+                          const std::filesystem::path& seed = {});
 
 struct CheckpointCheck {
   CheckpointInfo info;

@@ -105,6 +105,13 @@ Record to_python(const VersionInfo& info) {
   record["metadata"] = info.metadata;
   record["signer"] = or_none(info.signer);
   record["full"] = info.full;
+  const NonFinite counts = info.non_finite.value_or(NonFinite());
+  record["turned_non_finite"] = info.non_finite ? std::optional(counts.turned) : std::nullopt;
+  record["non_finite"] = info.non_finite ? std::optional(counts.held) : std::nullopt;
+  record["has_diverged"] = counts.has_diverged();
+  record["reverts_to"] = info.reverts_to;
+  record["base"] = or_none(info.base);
+  record["on_base"] = info.on_base;
   return record;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/fork_guard.h"
+#include "checkpoint/cast.h"
 #include "models.h"
 #include "publish/draft.h"
 #include "topics.h"
@@ -19,6 +20,15 @@ using PieceTuple =
 
 Shard to_shard(const ShardTuple& fields) {
   return {to_info(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
+}
+
+Cast to_cast(const std::optional<std::string>& dtype, const std::vector<std::string>& keep) {
+  const Cast cast{dtype ? parse_cast_dtype(*dtype) : std::nullopt, keep};
+  if (dtype && !cast.dtype) {
+    throw Error(Code::kInvalidArgument,
+                "a checkpoint can be cast to bfloat16, float16 or float32, not " + *dtype);
+  }
+  return cast;
 }
 
 // Forwards to a Python object with `rank`, `size`, `gather` and `broadcast`: see pulse_rl._ranks.
@@ -125,7 +135,7 @@ class OpenPublisher {
                 const std::optional<Path>& state, const std::optional<Path>& spool, bool takeover,
                 bool single_writer, unsigned max_pending, bool skip_when_behind,
                 bool skip_in_outage, const nb::object& collective, bool mirror_on_gpu,
-                unsigned threads) {
+                unsigned threads, const std::optional<Path>& base) {
     PublisherOptions options{.codec = to_codec(codec),
                              .sha256 = sha256,
                              .key = to_key(key),
@@ -140,6 +150,7 @@ class OpenPublisher {
                              .threads = threads,
                              .observer = logging_observer(),
                              .skip_in_outage = skip_in_outage};
+    if (base) options.base = base->string();
     if (retention) options.retention = Retention{retention->first, retention->second};
     if (!collective.is_none()) options.collective = std::make_shared<PythonCollective>(collective);
     const nb::gil_scoped_release release;
@@ -163,9 +174,28 @@ class OpenPublisher {
   }
 
   Receipt publish_checkpoint(const Path& checkpoint, const VersionOptions& version,
-                             const Token& token) {
-    return interruptible(
-        token, [&] { return publisher_->publish_checkpoint(checkpoint, version, token.get()); });
+                             const std::optional<std::string>& dtype,
+                             const std::vector<std::string>& keep, const Token& token) {
+    const Cast cast = to_cast(dtype, keep);
+    return interruptible(token, [&] {
+      return publisher_->publish_checkpoint(checkpoint, version, token.get(), cast);
+    });
+  }
+
+  std::vector<Receipt> publish_checkpoints(const std::vector<Path>& checkpoints,
+                                           const VersionOptions& version,
+                                           const std::optional<std::string>& dtype,
+                                           const std::vector<std::string>& keep,
+                                           const Token& token) {
+    const Cast cast = to_cast(dtype, keep);
+    std::vector<Receipt> receipts;
+    const auto collect = [&](const ArchivedCheckpoint& done) {
+      if (done.receipt) receipts.push_back(*done.receipt);
+    };
+    interruptible(token, [&] {
+      publisher_->publish_checkpoints(checkpoints, collect, version, token.get(), cast);
+    });
+    return receipts;
   }
 
   [[nodiscard]] Path spool() const { return publisher_->impl().options().spool; }
@@ -182,6 +212,23 @@ class OpenPublisher {
  private:
   Owned<Publisher> publisher_;
 };
+
+Record revert_to(const Stream& stream, std::optional<uint64_t> version,
+                 std::optional<uint64_t> step, const std::optional<std::string>& pin,
+                 const std::optional<Path>& key, const std::vector<Path>& trust, bool takeover,
+                 bool single_writer, const std::optional<Path>& seed,
+                 const std::optional<Path>& spool) {
+  const RevertOptions options{to_key(key),   to_trust(trust),       takeover,
+                              single_writer, seed.value_or(Path()), spool.value_or(Path())};
+  return to_python(run(0, [&](const RunOptions& how) {
+    return revert(stream, {version, step, pin}, options, how);
+  }));
+}
+
+uint64_t detach_stream(const Stream& stream, const std::optional<Path>& seed) {
+  return run(0, [&](const RunOptions& how) { return detach(stream, seed.value_or(Path()), how); })
+      .uploaded_bytes;
+}
 
 // Python cannot change the exit status once the script has ended, and leaving from an atexit hook
 // would skip the other hooks. A C handler runs after them all.
@@ -201,6 +248,10 @@ void fail_at_exit() {
 
 void bind_publisher(nb::module_& module) {
   module.def("fail_at_exit", fail_at_exit);
+  module.def("revert", revert_to, "stream"_a, "version"_a.none(), "step"_a.none(), "pin"_a.none(),
+             nb::kw_only(), "key"_a.none(), "trust"_a, "takeover"_a, "single_writer"_a,
+             "seed"_a.none(), "spool"_a.none());
+  module.def("detach", detach_stream, "stream"_a, "seed"_a.none());
 
   nb::class_<VersionOptions>(module, "VersionOptions")
       .def(nb::init<std::optional<uint64_t>, Metadata, bool, bool, bool>(), "step"_a.none(),
@@ -223,15 +274,18 @@ void bind_publisher(nb::module_& module) {
       .def(nb::init<const Stream&, const std::string&, bool, const std::optional<Path>&, uint64_t,
                     const std::optional<RetentionPair>&, bool, const std::optional<Path>&,
                     const std::optional<Path>&, bool, bool, unsigned, bool, bool, const nb::object&,
-                    bool, unsigned>(),
+                    bool, unsigned, const std::optional<Path>&>(),
            "stream"_a, nb::kw_only(), "codec"_a, "sha256"_a, "key"_a.none(), "anchor_every"_a,
            "retention"_a.none(), "collect_garbage"_a, "state"_a.none(), "spool"_a.none(),
            "takeover"_a, "single_writer"_a, "max_pending"_a, "skip_when_behind"_a,
-           "skip_in_outage"_a, "collective"_a.none(), "mirror_on_gpu"_a, "threads"_a)
+           "skip_in_outage"_a, "collective"_a.none(), "mirror_on_gpu"_a, "threads"_a,
+           "base"_a.none())
       .def("begin", &OpenPublisher::begin, "version"_a, "shards"_a.none(), "cancel"_a,
            nb::keep_alive<0, 1>())
       .def("publish_checkpoint", &OpenPublisher::publish_checkpoint, "checkpoint"_a, "version"_a,
-           "cancel"_a)
+           "dtype"_a.none(), "keep"_a, "cancel"_a)
+      .def("publish_checkpoints", &OpenPublisher::publish_checkpoints, "checkpoints"_a, "version"_a,
+           "dtype"_a.none(), "keep"_a, "cancel"_a)
       .def("spool", &OpenPublisher::spool)
       .def("flush", &OpenPublisher::flush, "cancel"_a)
       .def("close", &OpenPublisher::close, "cancel"_a, "crashed"_a = false);

@@ -84,7 +84,15 @@ class VersionInfo(_Step):
     writer: str
     metadata: dict[str, str]
     signer: str | None  # The public key in hex; None if unsigned.
-    full: bool  # Whether it needs no base.
+    full: bool  # Whether it needs no earlier version.
+    # Weights that are NaN or infinite: all of them, and those that became so in this version. Both
+    # are None if its publisher did not count them.
+    non_finite: int | None = None
+    turned_non_finite: int | None = None
+    has_diverged: bool = False  # It has more such weights than the stream began with.
+    reverts_to: int | None = None  # The earlier version whose weights `revert` put back.
+    base: str | None = None  # Names the stream's base model.
+    on_base: bool = False  # It is full, and stored as a patch on that model.
 
 
 @dataclass(frozen=True, kw_only=True)

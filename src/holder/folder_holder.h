@@ -19,6 +19,7 @@ class FolderHolder final : public Holder {
 
   std::optional<Holding> holding(const std::function<LayoutPtr()>& wanted_layout) override;
   void matched_version(const Layout& layout) override;
+  [[nodiscard]] bool starts_from_seed() const override { return true; }
   std::unique_ptr<Staged> stage(Download& download, const Manifest& version,
                                 const RunOptions& run) override;
 

@@ -39,9 +39,11 @@ class Holder {
   // calls `wanted_layout`, which costs some requests to the store.
   virtual std::optional<Holding> holding(const std::function<LayoutPtr()>& wanted_layout) = 0;
   // Called if the holder's weights were of no known version, and their digest has matched a version
-  // with this layout.
+  // with this layout, or they are the base model of one.
   virtual void matched_version(const Layout& /*layout*/) {}
 
+  // Whether `stage` can take patches that build on a seed, and not on the holder's own weights.
+  [[nodiscard]] virtual bool starts_from_seed() const { return false; }
   // Decodes a download, whose patches build on the holder's weights, on a seed or on nothing. It
   // verifies no digest.
   virtual std::unique_ptr<Staged> stage(Download& download, const Manifest& version,

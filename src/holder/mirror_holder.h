@@ -26,6 +26,7 @@ class MirrorHolder final : public Holder {
   [[nodiscard]] const std::shared_ptr<const MemoryWeights>& weights() const { return own_; }
 
   std::optional<Holding> holding(const std::function<LayoutPtr()>& wanted_layout) override;
+  [[nodiscard]] bool starts_from_seed() const override { return true; }
   std::unique_ptr<Staged> stage(Download& download, const Manifest& version,
                                 const RunOptions& run) override;
   [[nodiscard]] bool overwrote_holding() const override { return !mirror_.label(); }

@@ -15,17 +15,16 @@ void AnchorWriter::start(const PendingVersion& version, const Mirror& mirror) {
   const auto upload = std::make_shared<Upload>(
       context_, version.upload->folder() + std::string(keys::kAnchorSuffix),
       context_.access().object_bytes);
-  std::vector<std::string> names;
-  for (const auto& entry : mirror.slots()) names.push_back(entry.first);
+  const auto anchor = std::make_shared<Anchor>(Anchor{upload, version.base_model});
+  for (const auto& entry : mirror.slots()) anchor->names.push_back(entry.first);
   compression_ =
-      compressions_.submit([this, upload, slots = mirror.slots()] { compress(slots, *upload); });
-  upload_ = uploads_.submit([this, upload, compression = compression_, names = std::move(names),
-                             receipt = version.receipt, commit = version.receipt->commit,
-                             layout = version.layout] {
-    if (commit.outcome(context_.stop)) return upload->cancel();
+      compressions_.submit([this, anchor, slots = mirror.slots()] { compress(slots, *anchor); });
+  upload_ = uploads_.submit([this, anchor, compression = compression_, receipt = version.receipt,
+                             commit = version.receipt->commit, layout = version.layout] {
+    if (commit.outcome(context_.stop)) return anchor->upload->cancel();
     try {
       with_context(fmt::format("the anchor of version {} failed", receipt->info.version),
-                   [&] { send(*upload, compression, names, *receipt->manifest, layout); });
+                   [&] { send(*anchor, compression, *receipt->manifest, layout); });
     } catch (const Error& error) {
       if (error.code() != Code::kCancelled) {
         context_.options.observer.warn(
@@ -36,40 +35,48 @@ void AnchorWriter::start(const PendingVersion& version, const Mirror& mirror) {
   });
 }
 
-void AnchorWriter::compress(const Mirror::Slots& slots, Upload& upload) const {
-  std::vector<Segment> segments;
-  for (const auto& [name, slot] : slots) {
-    segments.push_back({{segments.size(), slot.begin, slot.end},
-                        slot.info.dtype,
-                        reader_of(slot.bytes(), slot.begin)});
-    segments.back().after_on_gpu = slot.on_gpu();
-  }
-  PatchEncoder encoder(Codec::kDense, {context_.options.threads, context_.stop}, 0,
-                       [&](EncodedGroup group) { upload.add(std::move(group)); });
-  encoder.add(segments);
-  const std::vector<uint64_t> crcs = range_crcs(encoder.finish().after, slots.size());
-  upload.close_object();
-  auto crc = crcs.begin();
-  for (const auto& [name, slot] : slots) {
-    if (*crc++ != slot.crc)
-      fail(Code::kCorrupt, "the mirror's copy of tensor {} has changed", quote(name));
+void AnchorWriter::compress(const Mirror::Slots& slots, Anchor& anchor) const {
+  const PublisherOptions& options = context_.options;
+  try {
+    anchor.read_from_base = encode_full_copy(slots, anchor.base.get(), options.codec,
+                                             *anchor.upload, {options.threads, context_.stop});
+  } catch (const Error&) {
+    // The base may be the cause, and the next anchor must not fail in the same way.
+    if (anchor.base) anchor.base->has_failed = true;
+    throw;
   }
 }
 
-void AnchorWriter::send(Upload& upload, const Task& compression, std::span<const std::string> names,
-                        const Manifest& manifest, const LayoutPtr& layout) {
+void AnchorWriter::send(const Anchor& anchor, const Task& compression, const Manifest& manifest,
+                        const LayoutPtr& layout) {
   const Cancel& stop = context_.stop;
+  Upload& upload = *anchor.upload;
   const auto report = [&] {
     upload.start(transfers_, [this] { yield_to_patches(); });
     if (const std::exception_ptr failure = compression.outcome(stop)) {
       upload.cancel();
       std::rethrow_exception(failure);
     }
-    return upload.finish(names);
+    ByteWriter out;
+    out.sized(upload.finish(anchor.names));
+    out.sized(anchor.read_from_base);
+    return out.take();
   };
   context_.ranks.agree(Ranks::Channel::kAnchor, report, [&](const std::vector<Bytes>& messages) {
-    log_->record_anchor(manifest, upload.store_index(manifest, nullptr, *layout, messages, stop),
-                        stop);
+    std::vector<Bytes> objects;
+    std::vector<Bytes> reads;
+    for (const Bytes& message : messages) {
+      ByteReader in(message, "a rank's anchor");
+      objects.push_back(bytes_of(in.sized()));
+      reads.push_back(bytes_of(in.sized()));
+    }
+    std::optional<uint64_t> changed;
+    if (anchor.base) {
+      changed = check_base_was_read(*anchor.base, reads);
+      store_base_table(context_.store, *anchor.base, stop);
+    }
+    log_->record_anchor(
+        manifest, upload.store_index(manifest, nullptr, *layout, objects, changed, stop), stop);
     return Bytes();
   });
 }

@@ -25,9 +25,16 @@ class AnchorWriter {
   void join();
 
  private:
-  void compress(const Mirror::Slots& slots, Upload& upload) const;
-  void send(Upload& upload, const Task& compression, std::span<const std::string> names,
-            const Manifest& manifest, const LayoutPtr& layout);
+  struct Anchor {
+    std::shared_ptr<Upload> upload;
+    OpenBasePtr base;
+    std::vector<std::string> names;
+    Bytes read_from_base;  // For the leading rank. The compression sets it.
+  };
+
+  void compress(const Mirror::Slots& slots, Anchor& anchor) const;
+  void send(const Anchor& anchor, const Task& compression, const Manifest& manifest,
+            const LayoutPtr& layout);
   void yield_to_patches() const;
 
   const PublisherContext& context_;

@@ -166,7 +166,7 @@ void CommitLog::read_head(History& history, uint64_t newest, View& found) const 
   try {
     const ManifestPtr started = history.manifest(head.anchor_started);
     if (const std::optional<Payload> data = history.anchor(*started)) {
-      found.anchor = {started->version, data->bytes, started->patch_bytes};
+      found.anchor = {started->version, data->bytes, started->patch_bytes, data->on_base};
     }
   } catch (const Error& error) {
     if (!is_unusable(error)) throw;
@@ -183,7 +183,7 @@ CommitLog::View CommitLog::find_head(const Cancel& cancel) {
   return found;
 }
 
-void CommitLog::check_may_follow(const Manifest& head) {
+void CommitLog::check_may_follow(const Manifest& head, const Cancel& cancel) {
   if (head.signer && !options_.key) {
     fail(Code::kInvalidArgument,
          "the stream at {} is signed, and workers that trust its key would refuse a version that "
@@ -193,11 +193,16 @@ void CommitLog::check_may_follow(const Manifest& head) {
   // After a crash, this writer may follow whoever published meanwhile, since getting the lease has
   // shown that they have stopped.
   if (!own_ || own_->origin == Origin::kCrashedRun || options_.takeover) return;
-  if (head.version > own_->position.version && head.writer != writer_) {
+  // A revert is meant to be built on, whoever made it.
+  History history(context_.retrying, {}, cancel);
+  const Manifest* last = &head;
+  while (last->reverts_to && last->version > own_->position.version)
+    last = history.manifest(last->version - 1).get();
+  if (last->version > own_->position.version && last->writer != writer_) {
     fail_overtaken(
         Error(Code::kFenced,
               fmt::format("another writer has published version {} since this one's version {}",
-                          head.version, own_->position.version)));
+                          last->version, own_->position.version)));
   }
 }
 
@@ -233,7 +238,7 @@ void CommitLog::open(const Cancel& cancel) {
   View found;
   try {
     store_.retry(cancel, [&] { found = find_head(cancel); });
-    if (found.head) check_may_follow(*found.head);
+    if (found.head) check_may_follow(*found.head, cancel);
   } catch (const Error&) {
     lease_.release(Seconds(0.5));
     throw;
@@ -281,8 +286,9 @@ Bytes CommitLog::commit(Manifest draft, const Cancel& cancel) {
     draft.previous = now.head->hash;
     draft.patch_bytes = now.head->patch_bytes + (draft.full() ? 0 : draft.data.bytes);
   }
-  draft.anchor =
-      draft.full() ? AnchorMark{draft.version, draft.data.bytes, draft.patch_bytes} : now.anchor;
+  draft.anchor = draft.full() ? AnchorMark{draft.version, draft.data.bytes, draft.patch_bytes,
+                                           draft.data.on_base}
+                              : now.anchor;
   draft.time_ms = unix_now().time_since_epoch().count();
   Bytes encoded = draft.encode(options_.key);
   Manifest::decode(encoded);  // Throws if readers would refuse this manifest.
@@ -370,7 +376,7 @@ void CommitLog::record_anchor(const Manifest& manifest, const Payload& data, con
   const std::lock_guard lock(mutex_);
   if (view_.head && view_.head->stream == manifest.stream &&
       manifest.version <= view_.head->version && manifest.version > view_.anchor.version) {
-    view_.anchor = {manifest.version, data.bytes, manifest.patch_bytes};
+    view_.anchor = {manifest.version, data.bytes, manifest.patch_bytes, data.on_base};
   }
 }
 

@@ -67,7 +67,7 @@ class CommitLog {
   void check_own_commit(History& history, std::optional<uint64_t>& newest);
   void forget_own_commit();
   void read_head(History& history, uint64_t newest, View& found) const;
-  void check_may_follow(const Manifest& head);
+  void check_may_follow(const Manifest& head, const Cancel& cancel);
   void find_needed_anchor(View& found, const Cancel& cancel) const;
   void check_head_is_there(const Manifest& head, const Cancel& cancel);
   [[nodiscard]] std::optional<Manifest> winner_of(uint64_t version, const Cancel& cancel) const;

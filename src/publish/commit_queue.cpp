@@ -71,8 +71,11 @@ void CommitQueue::commit(const PendingVersion& version, Clock::time_point added)
   const auto decide = [&](const std::vector<Bytes>& messages) {
     Manifest draft = version.draft;
     draft.data = with_context(failed, [&] {
-      return version.upload->store_index(draft, version.base_layout.get(), *version.layout,
-                                         messages, context_.stop);
+      const bool on_base = draft.data.on_base;
+      if (on_base) store_base_table(context_.store, *version.base_model, context_.stop);
+      return version.upload->store_index(
+          draft, version.base_layout.get(), *version.layout, messages,
+          on_base ? std::optional(draft.counts.changed) : std::nullopt, context_.stop);
     });
     with_context(failed, [&] { version.upload->wait_for_crc_list(); });
     draft.has_crc_list = true;

@@ -2,6 +2,7 @@
 
 #include "base/fork_guard.h"
 #include "publish/commit_log.h"
+#include "publish/full_copy.h"
 #include "publish/upkeep.h"
 #include "publish/upload.h"
 
@@ -30,6 +31,7 @@ struct PendingVersion {
   LayoutPtr layout;
   std::optional<Hash> sha256;
   std::vector<uint64_t> crcs;  // Of the layout's tensors.
+  OpenBasePtr base_model;      // On every rank, if the version's full copy or anchor builds on it.
 };
 
 // Uploads versions in the background, and commits them in order. Only the publisher's own thread

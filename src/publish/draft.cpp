@@ -31,12 +31,19 @@ Draft::Impl::Impl(std::shared_ptr<Publisher::Impl> owner, Plan agreed, VersionOp
       shards_(std::move(declared)),
       cancel_(token),
       full_(plan_.action == Action::kFull),
+      encodes_twice_(full_ && plan_.base_model),
       base_layout_(full_ ? nullptr : publisher_->mirror({}).label()->layout),
       encoder_(full_ ? Codec::kDense : publisher_->options().codec,
                {publisher_->options().threads, token, publisher_->options().observer},
                total_bytes(shards_),
-               [this](EncodedGroup group) { upload_->add(std::move(group)); }),
+               [this](EncodedGroup group) {
+                 if (!encodes_twice_) upload_->add(std::move(group));
+               }),
       upload_(publisher_->start_draft(plan_)) {}
+
+RunOptions Draft::Impl::run() const {
+  return {publisher_->options().threads, cancel_, publisher_->options().observer};
+}
 
 void Draft::Impl::check_open() const {
   if (ended_ || publisher_->is_closed() || publisher_->is_forked()) {
@@ -48,6 +55,7 @@ void Draft::Impl::check_open() const {
 void Draft::Impl::take_mirror() {
   if (mirror_ != nullptr) return;
   mirror_ = &publisher_->take_mirror(cancel_);
+  slots_before_ = mirror_->slots().size();
   if (shards_) mirror_->keep_only(*shards_, !publisher_->mirror_is_on_gpu());
 }
 
@@ -152,6 +160,9 @@ Bytes Draft::Impl::report(const Packaging& packaging) {
   write_texts(out, packaging.aliases);
   out.varint(totals.changed);
   out.varint(upload_->bytes());
+  const bool same_tensors =
+      slots_before_ == tensors_.size() && std::ranges::all_of(tensors_, &ShardProgress::has_base);
+  out.fixed(NonFiniteEvidence{totals.non_finite, full_, same_tensors});
   return out.take();
 }
 
@@ -166,7 +177,14 @@ Bytes Draft::Impl::decide(const std::vector<Bytes>& messages, const Packaging& p
     merge_aliases(aliases, read_texts(in));
     read.counts.changed += in.varint();
     read.bytes += in.varint();
+    const auto found = in.fixed<NonFiniteEvidence>();
+    non_finite_.change += found.change;
+    non_finite_.full = found.full;
+    non_finite_.same_tensors = non_finite_.same_tensors && found.same_tensors;
   }
+  const std::optional<NonFinite> non_finite = non_finite_after(publisher_->newest(), non_finite_);
+  read.non_finite = non_finite.value_or(NonFinite());
+  read.must_count_non_finite = !non_finite;
   if (!pending.layout) pending.layout = publisher_->layout_for(table.tensors(), aliases, packaging);
   const Layout& layout = *pending.layout;
   pending.crcs = table.crcs(layout);
@@ -182,23 +200,74 @@ Bytes Draft::Impl::decide(const std::vector<Bytes>& messages, const Packaging& p
   return out.take();
 }
 
+void Draft::Impl::settle_non_finite(VersionSummary& read) const {
+  const auto count = [&] {
+    ByteWriter out;
+    out.varint(count_non_finite(mirror_->slots(), run()));
+    return out.take();
+  };
+  const Bytes answer = publisher_->ranks().agree(
+      Ranks::Channel::kForeground, count, [&](const std::vector<Bytes>& messages) {
+        uint64_t held = 0;
+        for (const Bytes& message : messages)
+          held += ByteReader(message, "a rank's count").varint();
+        ByteWriter out;
+        out.fixed(non_finite_after(publisher_->newest(), non_finite_, held));
+        return out.take();
+      });
+  read.non_finite = ByteReader(answer, "the leading rank's count").fixed<NonFinite>();
+}
+
+void Draft::Impl::encode_again(VersionSummary& read, PendingVersion& pending) {
+  const OpenBase* base = pending.base_model.get();
+  pending.names.clear();
+  for (const auto& entry : mirror_->slots()) pending.names.push_back(entry.first);
+  const auto encode = [&] {
+    ByteWriter out;
+    out.sized(
+        encode_full_copy(mirror_->slots(), base, publisher_->options().codec, *upload_, run()));
+    out.varint(upload_->bytes());
+    return out.take();
+  };
+  const Bytes answer = publisher_->ranks().agree(
+      Ranks::Channel::kForeground, encode, [&](const std::vector<Bytes>& messages) {
+        std::vector<Bytes> reads;
+        for (const Bytes& message : messages) {
+          ByteReader in(message, "a rank's full copy");
+          reads.push_back(bytes_of(in.sized()));
+          read.bytes += in.varint();
+        }
+        if (base != nullptr) read.counts.changed = check_base_was_read(*base, reads);
+        ByteWriter out;
+        out.fixed(read);
+        return out.take();
+      });
+  read = ByteReader(answer, "the leading rank's answer").fixed<VersionSummary>();
+}
+
 Receipt Draft::Impl::finish(const Packaging& packaging, const LayoutPtr& layout) {
   check_open();
   ended_ = true;
   PendingVersion pending{std::make_shared<Receipt::Impl>(), upload_, {}, {}, base_layout_, layout};
-  Bytes answer;
+  for (const ShardProgress& progress : tensors_) pending.names.push_back(progress.shard.info.name);
+  VersionSummary read;
   try {
-    answer = publisher_->ranks().agree(
+    const Bytes answer = publisher_->ranks().agree(
         Ranks::Channel::kForeground, [&] { return report(packaging); },
         [&](const std::vector<Bytes>& messages) { return decide(messages, packaging, pending); });
+    read = ByteReader(answer, "the leading rank's answer").fixed<VersionSummary>();
+    if (read.must_count_non_finite) settle_non_finite(read);
+    if (plan_.base_model) {
+      pending.base_model = publisher_->base_model().agree_on_use(
+          *plan_.base_model, mirror_->slots(), pending.layout.get(), cancel_);
+    }
+    if (encodes_twice_) encode_again(read, pending);
   } catch (...) {
     publisher_->end_draft();
     upload_->cancel();
     throw;
   }
   upload_.reset();
-  for (const ShardProgress& progress : tensors_) pending.names.push_back(progress.shard.info.name);
-  const auto read = ByteReader(answer, "the leading rank's answer").fixed<VersionSummary>();
   const std::shared_ptr<Receipt::Impl> sent = pending.receipt;
   Receipt receipt = publisher_->send(plan_, version_, read, std::move(pending));
   sent->encode_time = std::chrono::steady_clock::now() - began_;

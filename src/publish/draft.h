@@ -1,5 +1,6 @@
 #pragma once
 
+#include "publish/non_finite.h"
 #include "publish/state.h"
 
 namespace pulse {
@@ -40,6 +41,9 @@ struct Draft::Impl {
   Bytes report(const Packaging& packaging);
   Bytes decide(const std::vector<Bytes>& messages, const Packaging& packaging,
                PendingVersion& pending);
+  void settle_non_finite(VersionSummary& read) const;
+  void encode_again(VersionSummary& read, PendingVersion& pending);
+  [[nodiscard]] RunOptions run() const;
   void check_open() const;
 
   std::shared_ptr<Publisher::Impl> publisher_;
@@ -48,6 +52,11 @@ struct Draft::Impl {
   std::optional<std::vector<Shard>> shards_;
   Cancel cancel_;
   bool full_;
+  // A full version that may build on the base model is encoded from the mirror, once that is
+  // decided. The first pass only fills the mirror, since an iterator cannot be read twice.
+  bool encodes_twice_;
+  NonFiniteEvidence non_finite_;  // Of all ranks, on the leading one.
+  size_t slots_before_ = 0;
   LayoutPtr base_layout_;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   PatchEncoder encoder_;

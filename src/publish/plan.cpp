@@ -37,6 +37,7 @@ Bytes Plan::encode() const {
   out.varint(version);
   out.varint(step);
   out.fixed(base);
+  out.text(base_model ? base_model->to_text() : "");
   return out.take();
 }
 
@@ -50,6 +51,8 @@ Plan Plan::decode(ByteView bytes) {
   plan.version = in.varint();
   plan.step = in.varint();
   plan.base = in.fixed<State>();
+  if (const std::string text = in.text(); !text.empty())
+    plan.base_model = BaseModel::from_text(text);
   in.expect_end();
   return plan;
 }
@@ -64,8 +67,12 @@ AnchorNeed anchor_need(const Manifest& newest, const CommitLog::View& log, uint6
   }
   const uint64_t newest_copy = std::max(log.anchor.version, newest.last_full);
   const bool unmet = std::max(log.anchor_needed_from, newest.anchor_started) > newest_copy;
+  // The first anchors on a base are tiny, but each still costs a pass over the model and its base.
+  constexpr uint64_t kLeastShare = 100;
+  const uint64_t enough =
+      std::max(log.anchor.bytes, log.anchor.on_base ? newest.counts.dense_bytes / kLeastShare : 0);
   const bool patches_add_up = log.head && newest_copy == log.anchor.version &&
-                              log.head->patch_bytes - log.anchor.patch_bytes >= log.anchor.bytes;
+                              log.head->patch_bytes - log.anchor.patch_bytes >= enough;
   const bool due = anchor_every == 0 && (patches_add_up || version - newest_copy >= kLongestChain);
   return unmet || due ? AnchorNeed::kWhenFree : AnchorNeed::kNone;
 }
@@ -74,6 +81,9 @@ void check_options(const PublisherOptions& options) {
   if (options.max_pending == 0) fail(Code::kInvalidArgument, "max_pending must be at least 1");
   if (options.retention && options.retention->versions == 0) {
     fail(Code::kInvalidArgument, "retention must keep at least 1 version");
+  }
+  if (!options.base.empty() && options.codec == Codec::kDense) {
+    fail(Code::kInvalidArgument, "the dense codec makes no patches, so it cannot build on a base");
   }
   if (options.sha256 && options.collective && options.collective->size() > 1) {
     fail(Code::kInvalidArgument,

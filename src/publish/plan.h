@@ -66,6 +66,7 @@ struct Plan {
   uint64_t version = 0;
   uint64_t step = 0;
   State base;
+  std::optional<BaseModel> base_model;  // Set if the version's full copy or anchor may build on it.
 
   [[nodiscard]] Bytes encode() const;
   static Plan decode(ByteView bytes);

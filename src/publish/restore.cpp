@@ -3,7 +3,7 @@
 #include "holder/mirror_holder.h"
 #include "holder/shards_holder.h"
 #include "publish/shards.h"
-#include "receive/catch_up.h"
+#include "receive/base_search.h"
 
 namespace pulse {
 
@@ -32,9 +32,12 @@ void restore_mirror(Mirror& mirror, const MirrorTarget& target, const Stream& st
       }
       const CaughtUp version = catch_up(*holder, history, last,
                                         {{options.spool, {}, !ranks.alone(), options.observer},
-                                         {options.threads, cancel, options.observer}});
+                                         {options.threads, cancel, options.observer},
+                                         last->anchor.on_base ? target.seed : fs::path()});
       version.staged->commit(*last);
       layout = version.staged->decoded.weights->layout();
+    } catch (const BaseUnavailable& error) {
+      return give_up(error);
     } catch (const Error& error) {
       if (!is_unusable(error)) throw;
       return give_up(error);

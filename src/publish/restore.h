@@ -10,6 +10,7 @@ struct MirrorTarget {
   State state;
   // This rank's shards. A publisher that is not sharded needs none.
   std::optional<std::vector<Shard>> shards;
+  fs::path seed;  // Where the stream's base may be, if it has one.
 };
 
 // Brings every rank's mirror to a version in the stream, so that the next version can be a patch.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/completeness.h"
+#include "publish/non_finite.h"
 #include "publish/restore.h"
 #include "publish/shards.h"
 
@@ -47,7 +48,7 @@ struct Publisher::Impl::Readiness {
   bool can_restore = false;
 };
 
-Publisher::Impl::Impl(Stream stream, PublisherOptions options)
+Publisher::Impl::Impl(Stream stream, PublisherOptions options, Mirror::Backing stateless)
     : stream_(std::move(stream)),
       options_(checked(std::move(options), stream_)),
       ranks_(options_.collective),
@@ -55,11 +56,12 @@ Publisher::Impl::Impl(Stream stream, PublisherOptions options)
                                              options_.observer)),
       retrying_(with_store(stream_, store_)),
       context_{stream_, retrying_, *store_, options_, ranks_},
-      mirror_(
-          std::in_place,
-          options_.state.empty() ? Mirror::Backing::kMemory : Mirror::Backing::kLastingFiles,
-          ranks_.alone() ? options_.state : options_.state / fmt::format("rank-{}", ranks_.rank()),
-          RunOptions{options_.threads, {}, options_.observer}),
+      base_model_(context_),
+      mirror_(std::in_place, options_.state.empty() ? stateless : Mirror::Backing::kLastingFiles,
+              options_.state.empty() ? options_.spool
+              : ranks_.alone()       ? options_.state
+                                     : options_.state / fmt::format("rank-{}", ranks_.rank()),
+              RunOptions{options_.threads, {}, options_.observer}),
       log_(ranks_.leads() ? std::make_unique<CommitLog>(context_) : nullptr),
       upkeep_(log_ ? std::make_unique<Upkeep>(context_, *log_) : nullptr),
       queue_(context_, log_.get(), upkeep_.get()),
@@ -222,6 +224,9 @@ Plan Publisher::Impl::decide(const BeginArguments& call, const std::vector<Readi
     plan.anchor = next_anchor_need(call) != AnchorNeed::kNone && !anchors_.is_busy();
     if (call.version.anchor && !plan.anchor) log_->need_anchor(plan.version);
   }
+  if (plan.anchor ||
+      (plan.action == Action::kFull && !call.version.full && options_.codec != Codec::kDense))
+    plan.base_model = base_model_.usable();
   return plan;
 }
 
@@ -255,13 +260,16 @@ void Publisher::Impl::carry_out(const Plan& plan, const BeginArguments& call) {
       throw Error(*plan.failure);
     case Action::kOpen:
       base_ = Base::kOpening;
-      if (log_) prepare([this](const Cancel& cancel) { log_->open(cancel); });
-      return;
+      if (!log_) return;
+      return prepare([this](const Cancel& cancel) {
+        log_->open(cancel);
+        base_model_.follow(log_->view(), cancel);
+      });
     case Action::kRestore:
       base_ = Base::kInMirror;
       return prepare([this, plan, shards = call.shards](const Cancel& cancel) {
-        restore_mirror(*mirror_, {plan.version - 1, plan.base, shards}, retrying_, options_, ranks_,
-                       cancel);
+        restore_mirror(*mirror_, {plan.version - 1, plan.base, shards, base_model_.seed()},
+                       retrying_, options_, ranks_, cancel);
       });
     case Action::kAwaitPreparation:
       return wait_briefly(queue_.preparation(), call.cancel);
@@ -306,7 +314,7 @@ void Publisher::Impl::forget_damaged_mirror() {
 }
 
 Manifest Publisher::Impl::draft_manifest(const Plan& plan, const VersionOptions& version,
-                                         const VersionSummary& read) const {
+                                         const VersionSummary& read, bool on_base) const {
   const bool full = plan.action == Action::kFull;
   Manifest draft;
   draft.stream = plan.stream;
@@ -316,13 +324,17 @@ Manifest Publisher::Impl::draft_manifest(const Plan& plan, const VersionOptions&
   draft.metadata = version.metadata;
   if (!full) draft.base = plan.base;
   draft.target = read.state;
-  draft.codec = full ? Codec::kDense : options_.codec;
+  draft.codec = full && !on_base ? Codec::kDense : options_.codec;
   draft.values_follow = full && options_.codec != Codec::kContext;
   draft.counts = read.counts;
   draft.data.bytes = read.bytes;
+  draft.data.on_base = full && on_base;
+  draft.non_finite = read.non_finite;
   if (options_.key) draft.signer = options_.key->public_key();
   if (!ranks_.leads()) return draft;
 
+  draft.base_model = base_model_.named();
+  draft.reverts_to = reverts_to_;
   const bool steps_go_on = newest_ && newest_->step <= plan.step && newest_->target != State{};
   draft.run_start = steps_go_on ? newest_->run_start : plan.version;
   draft.last_full = full ? plan.version : newest_->last_full;
@@ -334,7 +346,10 @@ Manifest Publisher::Impl::draft_manifest(const Plan& plan, const VersionOptions&
 Receipt Publisher::Impl::send(const Plan& plan, const VersionOptions& version,
                               const VersionSummary& read, PendingVersion pending) {
   end_draft();
-  pending.draft = draft_manifest(plan, version, read);
+  const bool on_base = pending.base_model != nullptr;
+  if (ranks_.leads() && (plan.anchor || plan.action == Action::kFull))
+    base_model_.note_full_copy(on_base);
+  pending.draft = draft_manifest(plan, version, read, on_base);
   pending.draft.sha256 = pending.sha256;
   const std::shared_ptr<Receipt::Impl> receipt = pending.receipt;
   receipt->info = pending.draft.info();
@@ -344,6 +359,7 @@ Receipt Publisher::Impl::send(const Plan& plan, const VersionOptions& version,
     if (last_mirror_layout_)
       warn_of_vanished(*last_mirror_layout_, *pending.layout, options_.observer);
     density_.see(receipt->info, options_.observer);
+    warn_of_non_finite(receipt->info, options_.observer);
   }
   unreported_ = nullptr;
   last_was_skipped_ = false;

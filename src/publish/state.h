@@ -2,13 +2,15 @@
 
 #include "publish/anchor_writer.h"
 #include "publish/plan.h"
+#include "publish/stream_base.h"
 #include "stream/density_check.h"
 
 // This folder is the writing side of a stream. Publisher::Impl owns all of its parts, and asks
 // `next_action` (plan.h) what to do before each version. A Draft encodes one version's weights
 // against the mirror into an Upload. In the background, the CommitQueue commits versions in order
 // through the CommitLog, which holds the Lease. The AnchorWriter uploads full copies, and Upkeep
-// looks for damage and collects garbage.
+// looks for damage and collects garbage. StreamBase decides whether a full copy builds on the
+// stream's base model.
 namespace pulse {
 
 // The digests and sizes of a version, once all ranks have read their shards of it.
@@ -16,12 +18,23 @@ struct VersionSummary {
   State state;
   ChangeCounts counts;
   uint64_t bytes = 0;
+  NonFinite non_finite;
+  bool must_count_non_finite = false;  // `non_finite` is not known until the ranks have counted.
 };
 
 // For one thread at a time. Every rank makes the same calls.
 struct Publisher::Impl {
  public:
-  Impl(Stream stream, PublisherOptions options);
+  // With no state folder, the mirror has `stateless` backing.
+  Impl(Stream stream, PublisherOptions options,
+       Mirror::Backing stateless = Mirror::Backing::kMemory);
+
+  [[nodiscard]] const Stream& stream() const { return stream_; }
+  [[nodiscard]] StreamBase& base_model() { return base_model_; }
+  // On the leading rank: the version that a draft follows. Null for the first.
+  [[nodiscard]] const Manifest* newest() const { return newest_ ? &*newest_ : nullptr; }
+  // Says that the versions from now on put back the weights of this one.
+  void mark_as_revert(uint64_t version) { reverts_to_ = version; }
 
   [[nodiscard]] const PublisherOptions& options() const { return options_; }
   [[nodiscard]] const Ranks& ranks() const { return ranks_; }
@@ -85,7 +98,7 @@ struct Publisher::Impl {
   void carry_out(const Plan& plan, const BeginArguments& call);
   void forget_versions(const Cancel& cancel);
   [[nodiscard]] Manifest draft_manifest(const Plan& plan, const VersionOptions& version,
-                                        const VersionSummary& read) const;
+                                        const VersionSummary& read, bool on_base) const;
 
   Stream stream_;
   PublisherOptions options_;
@@ -93,6 +106,7 @@ struct Publisher::Impl {
   std::shared_ptr<RetryingStore> store_;
   Stream retrying_;  // The stream, through `store_`.
   PublisherContext context_;
+  StreamBase base_model_;
   std::optional<Mirror> mirror_;  // Empty once the publisher is closed.
   // These two are null except on the leading rank.
   std::unique_ptr<CommitLog> log_;
@@ -114,6 +128,7 @@ struct Publisher::Impl {
   std::optional<Manifest> newest_;  // The newest version, whether committed or pending.
   LayoutPtr last_mirror_layout_;    // The layout of the last version that the mirror held, if any.
   DensityCheck density_;
+  std::optional<uint64_t> reverts_to_;
   std::optional<LastLayout> last_layout_;
 };
 

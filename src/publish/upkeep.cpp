@@ -1,6 +1,6 @@
 #include "publish/upkeep.h"
 
-#include "stream/objects.h"
+#include "stream/base_model.h"
 
 namespace pulse {
 namespace {
@@ -41,6 +41,8 @@ std::optional<std::string> find_full_copy_damage(History& history, uint64_t vers
         manifest->full() ? manifest->data : history.anchor(*manifest);
     if (!data) fail(Code::kNotFound, "the anchor record of version {} is missing", version);
     check_listing(history.store(), *data, history.cancel());
+    if (data->on_base)
+      fetch_base_table(history.stream().access(), *manifest->base_model, history.cancel());
   });
 }
 

@@ -29,14 +29,14 @@ std::vector<Part> read_parts(const std::vector<Bytes>& messages, const Layout& l
 
 }  // namespace
 
-Upload::Upload(const PublisherContext& context, std::string folder, uint64_t object_bytes)
-    : stream_(context.retrying),
-      observer_(context.options.observer),
-      rank_(context.ranks.rank()),
-      folder_(std::move(folder)),
-      object_bytes_(object_bytes),
-      stop_(context.stop.child()),
-      spool_(context.options.spool, stream_.access().spool_memory) {}
+Upload::Upload(Stream stream, Settings settings)
+    : stream_(std::move(stream)),
+      observer_(std::move(settings.observer)),
+      rank_(settings.rank),
+      folder_(std::move(settings.folder)),
+      object_bytes_(settings.object_bytes),
+      stop_(settings.stop.child()),
+      spool_(std::move(settings.spool), stream_.access().spool_memory) {}
 
 void Upload::start(Pool& pool, std::function<void()> before_each) {
   const std::lock_guard lock(starting_);
@@ -105,11 +105,14 @@ Bytes Upload::finish(std::span<const std::string> names) {
 }
 
 Payload Upload::store_index(const Manifest& manifest, const Layout* base, const Layout& layout,
-                            const std::vector<Bytes>& descriptions, const Cancel& cancel) const {
-  const Codec codec = base == nullptr ? Codec::kDense : manifest.codec;
+                            const std::vector<Bytes>& descriptions,
+                            std::optional<uint64_t> changed_from_model,
+                            const Cancel& cancel) const {
+  const Codec codec = base == nullptr && !changed_from_model ? Codec::kDense : manifest.codec;
   PatchIndex index = index_between(base, layout, codec, manifest.counts.changed);
   if (base == nullptr) {
-    index.counts.changed = index.counts.elements;
+    index.counts.changed = changed_from_model.value_or(index.counts.elements);
+    index.on_base_model = changed_from_model.has_value();
   } else {
     index.base = manifest.base;
   }

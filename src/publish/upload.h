@@ -13,8 +13,18 @@ namespace pulse {
 // One rank's objects for one patch or full copy, from the encoder to the store.
 class Upload : public std::enable_shared_from_this<Upload> {
  public:
-  // The objects go under data/`folder`/. Each is closed once it has `object_bytes`.
-  Upload(const PublisherContext& context, std::string folder, uint64_t object_bytes);
+  struct Settings {
+    std::string folder;         // The objects go under data/`folder`/.
+    uint64_t object_bytes = 0;  // An object is closed once it has this size.
+    fs::path spool;
+    Observer observer;
+    Cancel stop;
+    unsigned rank = 0;
+  };
+  Upload(Stream stream, Settings settings);
+  Upload(const PublisherContext& context, std::string folder, uint64_t object_bytes)
+      : Upload(context.retrying, {std::move(folder), object_bytes, context.options.spool,
+                                  context.options.observer, context.stop, context.ranks.rank()}) {}
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
   [[nodiscard]] uint64_t bytes() const { return closed_bytes_; }
@@ -31,9 +41,11 @@ class Upload : public std::enable_shared_from_this<Upload> {
   // by the numbers that the groups use.
   Bytes finish(std::span<const std::string> names);
   // On the leading rank: uploads the index of all ranks' objects. `descriptions` are what `finish`
-  // returned on each. `base` is null for a full copy.
+  // returned on each. `base` is null for a full copy. If that builds on the stream's base model,
+  // `changed_from_model` is set.
   [[nodiscard]] Payload store_index(const Manifest& manifest, const Layout* base,
                                     const Layout& layout, const std::vector<Bytes>& descriptions,
+                                    std::optional<uint64_t> changed_from_model,
                                     const Cancel& cancel) const;
 
   // On the leading rank, after `start`: sends the version's list of CRCs alongside the objects and

@@ -1,6 +1,9 @@
 #include "receive/catch_up.h"
 
-#include "checkpoint/checkpoint.h"
+#include "receive/base_search.h"
+#include "receive/seed.h"
+#include "receive/seed_match.h"
+#include "stream/crc_list.h"
 #include "stream/router.h"
 
 namespace pulse {
@@ -45,6 +48,44 @@ bool have_their_crcs(const Weights& weights, const Extents& tensors, const RunOp
   return read_range_crcs(weights, ranges, count, run) == range_crcs(tensors, count);
 }
 
+bool starts_on_base(std::span<const VersionPayload> payloads) {
+  return !payloads.empty() && payloads[0].data.on_base;
+}
+
+// Holds no weights, and leaves a version in its download.
+class ReplayHolder final : public Holder {
+ public:
+  explicit ReplayHolder(bool verifies) : verifies_(verifies) {}
+
+  std::optional<Holding> holding(const std::function<LayoutPtr()>& /*wanted_layout*/) override {
+    return std::nullopt;
+  }
+  [[nodiscard]] bool starts_from_seed() const override { return true; }
+  std::unique_ptr<Staged> stage(Download& download, const Manifest& /*version*/,
+                                const RunOptions& run) override {
+    auto staged = std::make_unique<Staged>();
+    staged->decoded = {&download.replay(), &download.replay()};
+    if (verifies_) staged->decoded.crcs = replay_all(download.replay(), run, nullptr).crcs;
+    return staged;
+  }
+
+ private:
+  bool verifies_;
+};
+
+// Null if the version can only be verified whole.
+SubsetPtr subset_of(History& history, const Manifest& version, const TensorNames& names) {
+  if (version.sha256 || !version.has_crc_list) return nullptr;
+  try {
+    const LayoutPtr layout = fetch_layout(history, version, {});
+    return std::make_shared<const Subset>(Subset{
+        names, fetch_crc_list(history.stream().access(), version, *layout, history.cancel())});
+  } catch (const Error& error) {
+    if (!is_unusable(error)) throw;
+    return nullptr;
+  }
+}
+
 // The state of one call of `catch_up`.
 class CatchUp {
  public:
@@ -64,8 +105,11 @@ class CatchUp {
   enum class Origin : uint8_t { kKnown, kMatchedByDigest, kNamedSeed };
 
   void find_start();
-  bool match_by_digest(const std::shared_ptr<const Weights>& weights);
-  ManifestPtr find_version_with(const Hash& digest);
+  bool start_from_seed(const std::shared_ptr<const Weights>& seed);
+  bool match_by_digest(const std::shared_ptr<const Weights>& weights, const Hash& digest);
+  BaseSearch& base();
+  bool is_base(const std::shared_ptr<const Weights>& weights, BaseSearch::Source source);
+  bool gather_base();
   LayoutPtr layout_of(const Manifest& manifest) {
     return layout_by_route(history_, router_, manifest, {});
   }
@@ -81,62 +125,106 @@ class CatchUp {
   Router router_;
   Holding start_;  // The weights to start from. With no position, there are none.
   Origin origin_ = Origin::kKnown;
+  std::shared_ptr<const Weights> held_;  // The holder's, in which the base may be found.
+  std::optional<BaseSearch> base_;
+  std::optional<BaseUnavailable> base_failure_;
   unsigned wrong_results_ = 0;
   Clock::time_point began_ = Clock::now();
   CaughtUp result_;
 };
 
+// The search for the stream's base, begun at the first need of it. Throws BaseUnavailable.
+BaseSearch& CatchUp::base() {
+  if (base_) return *base_;
+  const BaseModel& model = target_->base_model.value();
+  try {
+    BaseTable table = fetch_base_table(history_.stream().access(), model, run_.cancel);
+    result_.arrival.downloaded_bytes += model.table.bytes;
+    return base_.emplace(history_.stream(), model, std::move(table), options_);
+  } catch (const Error& error) {
+    if (!is_damage(error)) throw;
+    throw BaseUnavailable(
+        Code::kCorrupt,
+        fmt::format("the table of the stream's base cannot be read: {}", error.what()));
+  }
+}
+
+// Whether these are the base's weights, which the newest anchor needs.
+bool CatchUp::is_base(const std::shared_ptr<const Weights>& weights, BaseSearch::Source source) {
+  if (!target_->base_model || !target_->anchor.on_base) return false;
+  try {
+    return base().take_unless_any_differs(weights, source);
+  } catch (const BaseUnavailable&) {
+    return false;
+  }
+}
+
 void CatchUp::find_start() {
   if (std::optional<Holding> own = holder_.holding([&] { return layout_of(*target_); })) {
+    if (!own->only) held_ = own->weights;
     if (own->position) {
       start_ = *std::move(own);
       return;
     }
-    if (match_by_digest(own->weights)) {
+    if (is_base(own->weights, BaseSearch::Source::kHeld)) {
+      if (base().missing_bytes() == 0) return;
+    } else if (match_by_digest(own->weights, read_digest(*own->weights, run_))) {
       origin_ = Origin::kMatchedByDigest;
       return holder_.matched_version(*start_.layout);
     }
   }
-  if (options_.seed.empty()) return;
-  origin_ = Origin::kNamedSeed;
-  if (match_by_digest(Checkpoint::open(options_.seed, {}))) return;
+  const fs::path& seed = options_.seed;
+  if (seed.empty() || only_names_base(seed, target_->base_model)) return;
+  if (!is_stream_seed(seed) && start_from_seed(open_seed(seed, run_))) return;
+  // A fork's seed may be of use to its parent.
+  if (options_.forks_followed > 0 ||
+      (target_->base_model && target_->base_model->kind == BaseModel::Kind::kStream)) {
+    return;
+  }
   run_.observer.warn(fmt::format(
-      "the seed {} is not used: it does not have the weights of version {}, or of one that leads "
-      "there more cheaply than an anchor",
-      quote(options_.seed.string()), target_->version));
+      "the seed {} is not used: {}", quote(seed.string()),
+      is_stream_seed(seed) ? "it is a stream, and this one is not a fork"
+      : !holder_.starts_from_seed()
+          ? "a subscriber with no mirror takes only the stream's base from a seed"
+          : fmt::format(
+                "it does not have the weights of version {}, or of one that leads there more "
+                "cheaply than an anchor",
+                target_->version)));
 }
 
-ManifestPtr CatchUp::find_version_with(const Hash& digest) {
-  const uint64_t oldest = target_->last_full;
-  try {
-    ManifestPtr manifest = target_;
-    while (manifest->target.weights != digest && manifest->version > oldest) {
-      uint64_t next = manifest->version - 1;
-      const uint64_t cost = target_->patch_bytes - manifest->patch_bytes +
-                            kPatchOverhead * (target_->version - manifest->version);
-      const uint64_t anchor_cost =
-          target_->anchor.bytes + target_->patch_bytes - target_->anchor.patch_bytes;
-      if (cost > anchor_cost) {
-        // Patches from further back cost more than an anchor. Try only the last full version, in
-        // case no anchor works.
-        next = oldest;
-      } else {
-        history_.read_ahead_down(next, target_->version, /*singles=*/2, [&] { return oldest; });
-      }
-      manifest = history_.manifest(next);
-    }
-    return manifest->target.weights == digest ? manifest : nullptr;
-  } catch (const Error& error) {
-    if (!is_unusable(error)) throw;
-    return nullptr;
+// Returns whether the seed is of use, as the base or as a version.
+bool CatchUp::start_from_seed(const std::shared_ptr<const Weights>& seed) {
+  if (is_base(seed, BaseSearch::Source::kSeed)) return true;
+  const bool may_be_version = holder_.starts_from_seed() && !options_.download.on_demand;
+  std::vector<uint64_t> crcs;
+  if (may_be_version) {
+    origin_ = Origin::kNamedSeed;
+    crcs = read_crcs(*seed, run_);
+    if (match_by_digest(seed, weights_digest(*seed->layout(), crcs))) return true;
   }
+  if (base_ && base_->take(seed, BaseSearch::Source::kSeed) > base_->missing_bytes()) return true;
+  try {
+    if (const auto match = may_be_version ? match_in_part(history_, target_, seed, crcs, options_)
+                                          : std::nullopt) {
+      start_ = match->start;
+      result_.arrival.downloaded_bytes += match->downloaded_bytes;
+      run_.observer.note(fmt::format("the seed gives {} of the {} tensors of version {}",
+                                     match->matched_tensors, start_.layout->tensors().size(),
+                                     start_.position->version));
+      return true;
+    }
+  } catch (const Error& error) {
+    // The routes from an anchor meet the same fault, and report it.
+    if (!is_unusable(error) && error.code() != Code::kWrongBase) throw;
+  }
+  return base_ && base_->tensors_from(BaseSearch::Source::kSeed) > 0;
 }
 
 // Starts from the weights if they are the target's, or those of a version that leads to it more
 // cheaply than an anchor does.
-bool CatchUp::match_by_digest(const std::shared_ptr<const Weights>& weights) {
+bool CatchUp::match_by_digest(const std::shared_ptr<const Weights>& weights, const Hash& digest) {
   const Weights& seed = *weights;
-  const ManifestPtr match = find_version_with(read_digest(seed, run_));
+  const ManifestPtr match = find_version_with(history_, target_, digest);
   if (!match) return false;
   try {
     const bool same_files = seed.layout()->files_digest() == match->target.files;
@@ -152,21 +240,52 @@ bool CatchUp::match_by_digest(const std::shared_ptr<const Weights>& weights) {
   }
 }
 
+// Finds the base for a route that starts on it. If it returns false, it has told the router more,
+// and the route must be planned again.
+bool CatchUp::gather_base() {
+  try {
+    BaseSearch& search = base();
+    if (held_) search.take(held_, BaseSearch::Source::kHeld);
+    search.search_this_machine();
+    if (start_.position && search.missing_bytes() > router_.base_cost) {
+      router_.base_cost = search.missing_bytes();
+      return false;
+    }
+    search.search_everywhere();
+    result_.arrival.downloaded_bytes += search.take_downloaded_bytes();
+    return true;
+  } catch (const BaseUnavailable& error) {
+    base_failure_ = error;
+    router_.avoids_base = true;
+    return false;
+  }
+}
+
 CaughtUp CatchUp::run() {
+  // Even a base that is at hand must be read and verified, and a live model is then written whole.
+  // A reader that is only some steps behind should take the patches.
+  constexpr uint64_t kReadsPerDownload = 16;
   find_start();
+  if (target_->base_model && start_.position && origin_ == Origin::kKnown)
+    router_.base_cost = target_->base_model->bytes / kReadsPerDownload;
   while (true) {
     const std::optional<Route> route = router_.plan(*target_, start_.position);
+    if (!route && base_failure_) throw BaseUnavailable(*base_failure_);
     if (!route) router_.fail_no_route(*target_);
     const std::optional<std::vector<VersionPayload>> payloads =
         router_.payloads(*route, start_.position);
-    if (!payloads) continue;
+    if (!payloads || (starts_on_base(*payloads) && !gather_base())) continue;
     try {
       follow_route(*route, *payloads);
       return std::move(result_);
     } catch (const Error& error) {
       if (result_.download) result_.arrival.downloaded_bytes += result_.download->bytes();
       result_.download.reset();
-      if (origin_ != Origin::kNamedSeed && holder_.overwrote_holding()) start_ = {};
+      if (holder_.overwrote_holding()) {
+        if (origin_ != Origin::kNamedSeed) start_ = {};
+        held_.reset();
+        if (base_) base_->forget_held();
+      }
       recover(*route, *payloads, error);
     }
   }
@@ -174,18 +293,28 @@ CaughtUp CatchUp::run() {
 
 void CatchUp::follow_route(const Route& route, const std::vector<VersionPayload>& payloads) {
   const bool from_held = route.start == Route::Start::kHeld;
-  const Holding start = from_held ? start_ : Holding{};
+  Holding start = from_held ? start_ : Holding{};
+  DownloadOptions download = options_.download;
+  const bool on_base = starts_on_base(payloads);
+  const size_t held_base_tensors = on_base ? base_->tensors_from(BaseSearch::Source::kHeld) : 0;
+  if (on_base) download.base_model = base_->tensors();
+  if (held_base_tensors > 0) start = {std::nullopt, held_->layout(), held_};
   result_.base = start.weights;
   result_.download =
       std::make_unique<Download>(history_.stream(), payloads, start.layout, start.weights.get(),
-                                 options_.download, run_.cancel);
+                                 std::move(download), run_.cancel);
+  const bool holds_only_base =
+      held_base_tensors > 0 && held_base_tensors == start.layout->tensors().size();
+  if (holds_only_base) holder_.matched_version(*result_.download->replay().layout());
   const Clock::time_point planned = Clock::now();
   result_.staged = stage_verified(holder_, *result_.download, *target_, run_);
 
   Arrival& arrival = result_.arrival;
   if (!from_held) arrival.anchor = route.from;
-  arrival.from_seed = from_held && origin_ != Origin::kKnown;
-  result_.from_named_seed = from_held && origin_ == Origin::kNamedSeed;
+  result_.from_named_seed = on_base ? base_->tensors_from(BaseSearch::Source::kSeed) > 0
+                                    : from_held && origin_ == Origin::kNamedSeed;
+  arrival.from_seed =
+      result_.from_named_seed || holds_only_base || (from_held && origin_ != Origin::kKnown);
   arrival.patches = route.to - route.from;
   arrival.downloaded_bytes += result_.download->bytes();
   arrival.plan = planned - began_;
@@ -242,6 +371,17 @@ void CatchUp::recover(const Route& route, std::span<const VersionPayload> payloa
 CaughtUp catch_up(Holder& holder, History& history, const ManifestPtr& version,
                   const CatchUpOptions& options) {
   return CatchUp(holder, history, version, options).run();
+}
+
+OpenVersion open_version(History& history, const ManifestPtr& version, CatchUpOptions options,
+                         const std::optional<TensorNames>& only) {
+  // The caller's own download may be using the cache and the fetched objects.
+  const DownloadOptions given = options.download;
+  options.download = {given.spool, {}, given.on_demand, given.observer};
+  if (only && !given.on_demand) options.download.subset = subset_of(history, *version, *only);
+  ReplayHolder holder(!given.on_demand);
+  const auto result = std::make_shared<const CaughtUp>(catch_up(holder, history, version, options));
+  return {{result, result->staged->decoded.weights}, result->arrival.downloaded_bytes};
 }
 
 LayoutPtr fetch_layout(History& history, const Manifest& version, const Holding& known) {

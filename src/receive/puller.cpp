@@ -1,6 +1,7 @@
 #include "receive/puller.h"
 
 #include "receive/catch_up.h"
+#include "receive/seed.h"
 
 namespace pulse {
 
@@ -105,7 +106,7 @@ Puller::Puller(const Stream& stream, const fs::path& folder, ReaderOptions optio
     fail(Code::kInvalidArgument, "{} is the stream itself; pull into another folder",
          quote(folder.string()));
   }
-  if (!options.seed.empty()) options.seed = fs::absolute(options.seed);
+  options.seed = absolute_seed(options.seed);
   impl_ = std::make_unique<Impl>(stream, fs::absolute(folder), std::move(options));
 }
 

@@ -2,6 +2,7 @@
 
 #include "holder/mirror_holder.h"
 #include "holder/model_holder.h"
+#include "receive/seed.h"
 #include "stream/crc_list.h"
 
 namespace pulse {
@@ -293,13 +294,13 @@ std::optional<Subscriber::Impl::Preview> Subscriber::Impl::preview(const Selecto
 }
 
 Subscriber::Subscriber(const Stream& stream, SubscriberOptions options) {
-  if (options.base != Base::kMirror && (!options.mirror.empty() || !options.reader.seed.empty())) {
-    fail(Code::kInvalidArgument,
-         "a mirror folder and a seed are only for a subscriber with a mirror");
+  if (options.base != Base::kMirror && !options.mirror.empty()) {
+    fail(Code::kInvalidArgument, "a mirror folder is only for a subscriber with a mirror");
   }
   if (!(options.poll.count() > 0))
     fail(Code::kInvalidArgument, "the time between polls must be above 0");
-  for (fs::path* path : {&options.mirror, &options.spool, &options.reader.seed}) {
+  options.reader.seed = absolute_seed(options.reader.seed);
+  for (fs::path* path : {&options.mirror, &options.spool}) {
     if (!path->empty()) *path = fs::absolute(*path);
   }
   impl_ = std::make_shared<Impl>(stream, std::move(options));

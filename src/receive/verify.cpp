@@ -2,6 +2,8 @@
 #include "folder/record.h"
 #include "holder/mirror_holder.h"
 #include "patch/checkpoint_notes.h"
+#include "receive/base_search.h"
+#include "receive/seed.h"
 #include "stream/crc_list.h"
 #include "stream/upkeep/claims.h"
 #include "tensor/file_names.h"
@@ -12,8 +14,9 @@ namespace {
 // Walks a stream from its first version, carrying the weights along in a temporary mirror.
 class Audit {
  public:
-  Audit(const Stream& stream, const Trust& trust, const RunOptions& run)
+  Audit(const Stream& stream, const Trust& trust, const RunOptions& run, fs::path seed)
       : history_(stream, trust, run.cancel),
+        seed_(std::move(seed)),
         run_(run),
         quiet_{run.threads, run.cancel},
         mirror_(Mirror::Backing::kTemporaryFiles, spool_folder({}), run) {}
@@ -60,6 +63,7 @@ class Audit {
       check_.stream_id = manifest.stream;
       pins_ = pin_names(history_, manifest.stream,
                         [&](const Error& error) { check_.problems.emplace_back(error.what()); });
+      if (manifest.base_model) check_base_copy(*manifest.base_model);
     }
     const bool follows = manifest.stream == check_.stream_id &&
                          (!before || (manifest.previous == before->hash &&
@@ -105,6 +109,11 @@ class Audit {
       return false;
     }
     try {
+      if (payload.data.on_base && !find_base()) {
+        pulse::check_objects(history_.stream().access(), payload.data, {}, payload.target,
+                             run_.cancel);
+        return false;
+      }
       decode(payload);
       if (!payload.base) ++check_.anchors;
       return true;
@@ -120,11 +129,44 @@ class Audit {
     }
   }
 
+  // Looks for the base once. That it cannot be found is one problem, however many versions need it.
+  bool find_base() {
+    if (base_) return *base_ != nullptr;
+    base_.emplace();
+    const BaseModel& model = last_->base_model.value();
+    try {
+      BaseSearch search(history_.stream(), model,
+                        fetch_base_table(history_.stream().access(), model, run_.cancel),
+                        {{spool_folder({})}, run_, seed_});
+      search.search_everywhere();
+      check_.downloaded_bytes += search.take_downloaded_bytes();
+      base_ = search.tensors();
+    } catch (const Error& error) {
+      if (!is_damage(error) && error.code() != Code::kWrongBase) throw;
+      check_.problems.emplace_back(error.what());
+    }
+    return *base_ != nullptr;
+  }
+
+  // A base that is found on this machine would hide damage to the copy that others depend on.
+  void check_base_copy(const BaseModel& model) {
+    const StreamAccess& access = history_.stream().access();
+    passes([&] {
+      with_context("the stream's copy of its base, which `pulse detach` replaces", [&] {
+        const std::optional<VersionPayload> copy = find_base_copy(access, model, run_.cancel);
+        if (!copy) return;
+        pulse::check_objects(access, copy->data, {}, copy->target, run_.cancel);
+        check_.downloaded_bytes += copy->data.bytes;
+      });
+    });
+  }
+
   void decode(const VersionPayload& payload) {
     MirrorHolder holder(mirror_, {.overwrite = true});
     const Weights* base = payload.base ? holder.weights().get() : nullptr;
     Download download(history_.stream(), {payload}, payload.base ? base->layout() : nullptr, base,
-                      {spool_folder({})}, run_.cancel);
+                      {.spool = spool_folder({}), .base_model = base_.value_or(nullptr)},
+                      run_.cancel);
     if (restored_) {
       // The patch has already brought the mirror to this version, and a bad anchor must not
       // overwrite it.
@@ -158,6 +200,8 @@ class Audit {
   }
 
   History history_;
+  fs::path seed_;
+  std::optional<BaseTensorsPtr> base_;  // Empty until it is needed, and null if it is not found.
   const RunOptions& run_;
   RunOptions quiet_;
   Mirror mirror_;
@@ -171,8 +215,10 @@ class Audit {
 
 }  // namespace
 
-StreamCheck verify_stream(const Stream& stream, const Trust& trust, const RunOptions& run) {
-  return Audit(stream, trust, run).run();
+StreamCheck verify_stream(const Stream& stream, const Trust& trust, const RunOptions& run,
+                          const fs::path& seed) {
+  check_seed_exists(seed);
+  return Audit(stream, trust, run, seed).run();
 }
 
 CheckpointCheck verify_checkpoint(const fs::path& checkpoint, const RunOptions& run) {

@@ -42,7 +42,8 @@ std::optional<uint64_t> Router::anchor_bytes(uint64_t version) {
         payload && (!accept_start || accept_start(*payload)) ? payload : std::nullopt;
   }
   const std::optional<VersionPayload>& payload = anchors_[version];
-  return payload ? std::optional(payload->data.bytes) : std::nullopt;
+  if (!payload || (payload->data.on_base && avoids_base)) return std::nullopt;
+  return payload->data.bytes + (payload->data.on_base ? base_cost : 0);
 }
 
 std::optional<Route> Router::plan(const Manifest& target, const std::optional<Position>& held) {
@@ -59,7 +60,8 @@ std::optional<Route> Router::plan(const Manifest& target, const std::optional<Po
         !accept_start(VersionPayload::of_version(*manifest))) {
       bad_versions_.insert(version);
     }
-    if (!bad_versions_.contains(version)) stored.bytes = manifest->data.bytes;
+    if (!bad_versions_.contains(version) && !(manifest->data.on_base && avoids_base))
+      stored.bytes = manifest->data.bytes;
     return stored;
   };
 
@@ -69,7 +71,8 @@ std::optional<Route> Router::plan(const Manifest& target, const std::optional<Po
       bad_versions_.upper_bound(held->version) == bad_versions_.upper_bound(target.version)) {
     open = HeldRoute{held->version, target.patch_bytes - held->patch_bytes};
   }
-  return plan_route(target.version, open, target.anchor.bytes, facts);
+  return plan_route(target.version, open,
+                    target.anchor.bytes + (target.anchor.on_base ? base_cost : 0), facts);
 }
 
 std::optional<std::vector<VersionPayload>> Router::payloads(const Route& route,

@@ -15,6 +15,9 @@ class Router {
 
   // Lets the caller turn down an anchor or a full version that the records offer.
   std::function<bool(const VersionPayload&)> accept_start;
+  // What a start that is a patch on the base model costs besides its own bytes.
+  uint64_t base_cost = 0;
+  bool avoids_base = false;
 
   // `held` is a version of the target's stream that the reader has.
   std::optional<Route> plan(const Manifest& target, const std::optional<Position>& held = {});

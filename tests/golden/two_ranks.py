@@ -30,12 +30,14 @@ class Collective:
         return message
 
 
-def publish_from_two_ranks(stream, key, versions, anchor_at):
+def publish_from_two_ranks(stream, key, versions, anchor_at, bases=(None, None), aliases=None):
     """Rank 0 holds the first row of each tensor, and rank 1 the rest."""
     queues = [[SimpleQueue() for _ in range(CHANNELS)] for _ in ("up", "down")]
+    tied = {"tied": "bf16"} if aliases is None else aliases
 
     def publish(rank):
-        publisher, cancel = _publisher(stream, key, Collective(rank, *queues)), _core.Cancel()
+        publisher = _publisher(stream, key, Collective(rank, *queues), bases[rank])
+        cancel = _core.Cancel()
         for step, tensors in enumerate(versions):
             pieces = []
             for name, (dtype, shape, data) in tensors.items():
@@ -46,7 +48,7 @@ def publish_from_two_ranks(stream, key, versions, anchor_at):
             version = _core.VersionOptions(step, {}, step == anchor_at, False, False)
             draft = publisher.begin(version, [shard for shard, *_ in pieces], cancel)
             draft.add(pieces)
-            draft.finish({"tied": "bf16"}, {"config.json": b"{}\n"}, "model")
+            draft.finish(tied, {"config.json": b"{}\n"}, "model")
             publisher.flush(cancel)
         publisher.close(cancel)
 
@@ -54,7 +56,7 @@ def publish_from_two_ranks(stream, key, versions, anchor_at):
         list(pool.map(publish, range(2)))
 
 
-def _publisher(stream, key, collective):
+def _publisher(stream, key, collective, base):
     return _core.Publisher(
         _core.Stream(str(stream)),
         codec="context",
@@ -73,4 +75,5 @@ def _publisher(stream, key, collective):
         collective=collective,
         mirror_on_gpu=False,
         threads=1,
+        base=base,
     )

@@ -12,7 +12,7 @@ import zstandard
 from .codecs import ByteReader, crc64, decode_group, require
 
 CHUNK_BYTES = 262_144
-HAS_BASE, WEIGHTS_ONLY, HAS_SHA256 = 1, 4, 8
+HAS_BASE, WEIGHTS_ONLY, HAS_SHA256, ON_BASE_MODEL = 1, 4, 8, 16
 
 
 def sha256(data):
@@ -74,6 +74,9 @@ class Checkpoint:
         return {
             name: (entry["dtype"], entry["shape"]) for name, (_, entry) in self.tensors().items()
         }
+
+    def typed_data(self):
+        return {name: (kind, self.data[name]) for name, kind in self.types().items()}
 
     def files(self):
         files = dict(self.table)
@@ -140,8 +143,11 @@ def cut(spans, sizes):
             position += size
 
 
-def apply_index(base, index, read_part):
-    """`read_part(name, hash)` gives a part's bytes, with its magic."""
+def apply_index(base, index, read_part, base_model=None):
+    """`read_part(name, hash)` gives a part's bytes, with its magic.
+
+    `base_model` has the type and the bytes of each tensor of a stream's base model, by name.
+    """
     reader = ByteReader(index)
     require(reader.take(8) == b"PULSEIX\x01", "not an index of format 1")
     flags, _ = reader.take(2)
@@ -159,7 +165,9 @@ def apply_index(base, index, read_part):
 
     new = Checkpoint(dict(base.table))
     edit_table(new.table, reader)
-    types, old_types = new.types(), base.types()
+    require(bool(flags & ON_BASE_MODEL) == (base_model is not None), "not what its record says")
+    types = new.types()
+    old_tensors = base.typed_data() if base_model is None else base_model
     offsets = {name: entry["data_offsets"] for name, (_, entry) in new.tensors().items()}
     sizes = {name: end - begin for name, (begin, end) in offsets.items()}
     new.data = {name: bytearray(size) for name, size in sizes.items()}
@@ -167,7 +175,9 @@ def apply_index(base, index, read_part):
         chunks = list(cut(spans, sizes))
         shapes = [(types[name][0], part.stop - part.start) for name, part in chunks]
         old = [
-            bytes(base.data[name][part]) if old_types.get(name) == types[name] else None
+            bytes(old_tensors[name][1][part])
+            if name in old_tensors and old_tensors[name][0] == types[name]
+            else None
             for name, part in chunks
         ]
         for (name, part), decoded in zip(

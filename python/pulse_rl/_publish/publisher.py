@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -78,6 +78,8 @@ class Publisher:
 
     Args:
         stream: A folder or s3://bucket/prefix.
+        base: A model that workers already have: "hf://ORG/NAME[@REVISION]", a checkpoint, or
+            "STREAM@VERSION" for a fork. A new stream stores its full copies as patches on it.
         key: A file from `keygen`, to sign with.
         dtype: What weights are cast to. "auto" casts a module of F32 master weights to BF16, and
             nothing else; None never casts. A module's buffers and F32 layers are never cast.
@@ -111,6 +113,7 @@ class Publisher:
         self,
         stream: PathLike,
         *,
+        base: PathLike | None = None,
         key: PathLike | None = None,
         codec: Codec = "context",
         dtype: ServingDtype = "auto",
@@ -148,6 +151,8 @@ class Publisher:
                 raise InvalidArgumentError(
                     "the mirror is on the GPU or in the state folder, not both"
                 )
+            if base is not None and not os.fspath(base):
+                raise InvalidArgumentError("base is empty; pass None for a stream with no base")
             casting = Casting(dtype, keep_dtype)
             buffer = CopyBuffer(buffer_bytes)
             files = read_files(side_files)
@@ -173,10 +178,12 @@ class Publisher:
                     collective=team.collective,
                     mirror_on_gpu=mirror_on_gpu,
                     threads=threads,
+                    base=base,
                 ),
             )
             undo.callback(self._handle.close)
         self._team = team
+        self._keep_dtype = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
         self._sender = Sender(casting, transform, files, merge_adapters, buffer, Gpus(), team)
         # Unlike atexit, this also runs when a multiprocessing child ends, and never after a fork.
         self._finalizer = multiprocessing.util.Finalize(
@@ -207,7 +214,7 @@ class Publisher:
                 the module would give: its casts, ties, buffers, checkpoint names and configuration.
             aliases: Tied names, each to the name that holds its bytes. Only an iterator needs it.
             anchor: Upload a full copy as well.
-            full: Upload a full copy and no patch.
+            full: Upload a full copy and no patch. It needs no base, and nor do later ones.
             last: This is the run's result. It is never skipped, and waits out an outage only for as
                 long as `close` does.
         """
@@ -225,13 +232,37 @@ class Publisher:
         metadata: Mapping[str, object] | None = None,
         anchor: bool = False,
         full: bool = False,
+        dtype: ServingDtype = None,
     ) -> Receipt:
-        """Publishes a safetensors file or folder byte for byte, and waits for the commit."""
-        if self._team.collective is not None:
-            raise InvalidArgumentError("publish a checkpoint from a publisher that has no group")
+        """Publishes a safetensors file or folder, and waits for the commit.
+
+        The files go byte for byte, unless `dtype` casts them. It spares the names in `keep_dtype`.
+        """
+        cast = self._checkpoint_cast(dtype)
         version = _version_options(step, metadata, anchor, full, last=False)
         with self._handle.use() as (native, cancel):
-            return Receipt(native.publish_checkpoint(checkpoint, version, cancel))
+            return Receipt(native.publish_checkpoint(checkpoint, version, *cast, cancel))
+
+    def publish_checkpoints(
+        self,
+        checkpoints: Iterable[PathLike],
+        *,
+        metadata: Mapping[str, object] | None = None,
+        dtype: ServingDtype = None,
+    ) -> list[Receipt]:
+        """Publishes checkpoints in step order, except those that the stream already has."""
+        if isinstance(checkpoints, str | os.PathLike):
+            raise InvalidArgumentError("give a list of checkpoints, such as a folder's glob")
+        cast = self._checkpoint_cast(dtype)
+        version = _version_options(None, metadata, anchor=False, full=False, last=False)
+        with self._handle.use() as (native, cancel):
+            receipts = native.publish_checkpoints(list(checkpoints), version, *cast, cancel)
+        return [Receipt(receipt) for receipt in receipts]
+
+    def _checkpoint_cast(self, dtype: ServingDtype) -> tuple[str | None, list[str]]:
+        if self._team.collective is not None:
+            raise InvalidArgumentError("publish a checkpoint from a publisher that has no group")
+        return Casting(dtype, ()).dtype, self._keep_dtype
 
     def flush(self) -> None:
         """Waits for every upload, and raises a failure that no call has raised yet."""

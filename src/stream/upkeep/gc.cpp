@@ -112,7 +112,8 @@ class Collection {
     };
     const uint64_t head = head_->version;
     const uint64_t count = std::min(report_.retention.versions.value_or(UINT64_MAX), head + 1);
-    floor_ = kept_.add(history_, head + 1 - count, head, reliable);
+    floor_ = kept_.add(history_, std::min(head + 1 - count, options_.keep_from.value_or(head)),
+                       head, reliable);
     for (const auto& [name, pin] : pins_) {
       if (pin.version < floor_) kept_.add(history_, pin.version, pin.version, reliable);
     }
@@ -157,6 +158,11 @@ class Collection {
   }
 
   void check_anchor(const VersionPayload& payload) {
+    if (payload.data.on_base) {
+      // Decoding would need the base model, which a collector should not have to download.
+      return check_objects(history_.stream().access(), payload.data, payload.base, payload.target,
+                           run_.cancel);
+    }
     try {
       const Download download(history_.stream(), {payload}, nullptr, nullptr,
                               {spool_folder({}), {}, false, run_.observer}, run_.cancel);

@@ -20,6 +20,7 @@ void read_log(const Stream& stream, const Trust& trust, std::optional<uint64_t> 
       if (const auto data =
               manifest->may_have_anchor() ? history.anchor(*manifest) : std::nullopt) {
         entry.anchor_bytes = data->bytes;
+        entry.anchor_on_base = data->on_base;
       }
     } catch (const Error& error) {
       if (!is_unusable(error)) throw;

@@ -1,0 +1,155 @@
+#include "publish/base_name.h"
+
+#include "base/text.h"
+#include "hub/hub.h"
+#include "receive/base_search.h"
+#include "receive/seed.h"
+#include "stream/neighbours.h"
+#include "stream/watcher.h"
+#include "tensor/json_walk.h"
+
+namespace pulse {
+namespace {
+
+// Each fork has a pin of its own, so that releasing one does not expose another.
+std::string fork_pin_name(const Stream& fork, const BaseModel& model) {
+  constexpr size_t kDigits = 16;
+  return "fork-" +
+         to_hex(sha256(view_of(fork.describe() + to_hex(model.manifest)))).substr(0, kDigits);
+}
+
+// The name by which the fork's readers find the parent. Empty if it is not a neighbour.
+std::string name_as_neighbour(const Stream& fork, const Stream& parent, const fs::path& location) {
+  const std::string name = own_name(location.string());
+  if (!fork.access().open_neighbour || !is_neighbour_name(name)) return "";
+  return fork.access().open_neighbour(name)->describe() == parent.describe() ? name : "";
+}
+
+BaseModel resolve_parent(const BaseName& name, const Stream& fork,
+                         const std::optional<SigningKey>& key, const RunOptions& run) {
+  const Stream parent(name.seed.string(), fork.access().transfers);
+  BaseModel model{BaseModel::Kind::kStream, name_as_neighbour(fork, parent, name.seed)};
+  std::optional<Position> held;
+  Watcher({}).with_selected_version(parent, name.selector, held, run.cancel,
+                                    [&](History&, const ManifestPtr& version) {
+                                      model.revision = version->stream;
+                                      model.version = version->version;
+                                      model.manifest = version->hash;
+                                    });
+  try {
+    pin(parent, model.version, fork_pin_name(fork, model), key, run.cancel);
+  } catch (const Error& error) {
+    // A store that others can only read has its own owner, who decides what stays there.
+    if (error.code() != Code::kDenied) throw;
+    run.observer.warn(
+        fmt::format("version {} of the parent could not be pinned, so its garbage collection may "
+                    "break this fork; "
+                    "have it pinned, or run `pulse detach`: {}",
+                    model.version, error.what()));
+  }
+  if (model.name.empty()) {
+    run.observer.warn(
+        fmt::format("{} does not lie beside this stream, so workers must give it as their seed",
+                    parent.describe()));
+  }
+  return model;
+}
+
+// Hashes a few tensors, spread over the model. Small ones are often the same in related models.
+bool looks_like_base(const Weights& weights, const BaseTable& table, const Cancel& cancel) {
+  constexpr size_t kChecked = 3;
+  constexpr uint64_t kLargest = 128 * kMiB;
+  std::vector<const BaseTable::Row*> shared;
+  uint64_t total = 0;
+  for (const BaseTable::Row& row : table.rows) {
+    if (!find_same(*weights.layout(), row.info)) continue;
+    shared.push_back(&row);
+    if (row.info.bytes() <= kLargest) total += row.info.bytes();
+  }
+  uint64_t passed = 0;
+  size_t checked = 0;
+  for (const BaseTable::Row* row : shared) {
+    if (row->info.bytes() > kLargest) continue;
+    passed += row->info.bytes();
+    if (passed * (kChecked + 1) <= total * (checked + 1)) continue;
+    ++checked;
+    if (tensor_sha256(weights, *weights.layout()->find(row->info.name), cancel) != row->sha256)
+      return false;
+  }
+  return !shared.empty();
+}
+
+}  // namespace
+
+BaseName BaseName::parse(const std::string& text) {
+  if (HubModel::parse(text)) return {BaseModel::Kind::kHub, text};
+  std::error_code absent;
+  const size_t at = fs::exists(text, absent) ? std::string::npos : text.rfind('@');
+  const bool selects = at != std::string::npos && text.find('/', at) == std::string::npos &&
+                       is_stream(text.substr(0, at));
+  const std::string location = selects ? text.substr(0, at) : text;
+  if (!is_stream(location)) return {BaseModel::Kind::kCheckpoint, fs::absolute(location)};
+  BaseName name{BaseModel::Kind::kStream, absolute_seed(location)};
+  if (!selects) return name;
+  const std::string choice = text.substr(at + 1);
+  name.selector.version = parse_decimal(choice);
+  if (name.selector.version) return name;
+  keys::pin(choice);
+  name.selector.pin = choice;
+  return name;
+}
+
+BaseModel BaseName::resolve(const Stream& own, const std::optional<SigningKey>& key,
+                            const RunOptions& run) const {
+  if (kind == BaseModel::Kind::kStream) return resolve_parent(*this, own, key, run);
+  if (kind == BaseModel::Kind::kHub) {
+    const HubModel model = Hub().at_commit(HubModel::parse(seed.string()).value(), run.cancel);
+    return {kind, model.repository, model.revision};
+  }
+  std::error_code absent;
+  if (!fs::exists(seed, absent)) {
+    fail(Code::kNotFound,
+         "{} does not exist; name a checkpoint, hf://ORG/NAME for the Hub, or STREAM@VERSION",
+         quote(seed.string()));
+  }
+  // A stream may be public, so it gets no more of the path than its last part.
+  const std::string label = own_name(seed.string());
+  return {kind, is_utf8(label) ? label : ""};
+}
+
+void BaseName::check_is(const BaseModel& model, const Stream& own, const Cancel& cancel) const {
+  bool is_same = true;
+  try {
+    if (kind == BaseModel::Kind::kCheckpoint) {
+      is_same = looks_like_base(*Checkpoint::open(seed, {}),
+                                fetch_base_table(own.access(), model, cancel), cancel);
+    } else if (kind == BaseModel::Kind::kHub) {
+      is_same = model.kind != kind || only_names_base(seed, model);
+    } else {
+      is_same = model.kind == kind && selector.version.value_or(model.version) == model.version &&
+                History(Stream(seed.string()), {}, cancel).head()->stream == model.revision;
+    }
+  } catch (const Error&) {
+    cancel.check();
+  }
+  if (is_same) return;
+  fail(Code::kWrongBase,
+       "the stream builds on {}, and {} is another base; name that one or none, or publish to a "
+       "new stream",
+       model.describe(),
+       quote(seed.string() + (selector.version ? fmt::format("@{}", *selector.version) : "")));
+}
+
+void release_parent(const Stream& fork, const BaseModel& model, const fs::path& seed,
+                    const RunOptions& run) {
+  if (model.kind != BaseModel::Kind::kStream) return;
+  const std::string name = fork_pin_name(fork, model);
+  try {
+    unpin(open_parent(fork, model, seed, run.cancel), name, run.cancel);
+  } catch (const Error& error) {
+    if (error.code() == Code::kNotFound || error.code() == Code::kCancelled) return;
+    run.observer.warn(fmt::format("the parent keeps its pin {}: {}", name, error.what()));
+  }
+}
+
+}  // namespace pulse
