@@ -29,7 +29,7 @@ FILES ?= $(CPP_FILES)
 .PHONY: build install demo test bench sanitize sanitize-parsers lint lint-cpp lint-python format clean \
         cuda-check gpu-bundle stand-in wheel release-check slow-tests each-file wheel-check all-models \
         floors tsan aarch64 test-engines engine-tests quick-vllm older-engines install-engines \
-        test-frameworks test-build release-build python-packages
+        first-release test-frameworks test-build release-build python-packages
 
 build:
 	@scripts/install_system.sh build
@@ -136,7 +136,11 @@ stand-in:
 
 release-check:
 	@$(MAKE) -j1 --keep-going slow-tests test-engines older-engines test-frameworks all-models \
-	  sanitize each-file wheel-check floors tsan aarch64
+	  first-release sanitize each-file wheel-check floors tsan aarch64
+
+first-release: test-build
+	scripts/build_first_release.sh
+	$(VENV)/python -m pytest tests/first_release
 
 wheel:
 	scripts/build_wheel.sh

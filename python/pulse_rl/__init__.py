@@ -26,6 +26,7 @@ from pulse_rl._errors import (
     UntrustedError,
     WrongBaseError,
 )
+from pulse_rl._publish.repairs import detach, revert
 from pulse_rl._receive.puller import Puller, pull
 from pulse_rl._records import (
     Arrival,
@@ -116,6 +117,7 @@ __all__ = [
     "apply_files",
     "check_store",
     "collect_garbage",
+    "detach",
     "diff",
     "diff_files",
     "digest",
@@ -124,6 +126,7 @@ __all__ = [
     "log",
     "pin",
     "pull",
+    "revert",
     "simd_target",
     "unpin",
 ]

@@ -17,7 +17,7 @@ from harness.program import PATIENCE_SECONDS
 ROOT = Path(__file__).parents[2]
 COMMANDS = [
     *("diff", "apply", "info", "publish", "pull", "log", "verify", "gc", "pin", "unpin"),
-    *("keygen", "doctor", "analyze", "plan", "bench", "completion"),
+    *("revert", "detach", "keygen", "doctor", "analyze", "plan", "bench", "completion"),
 ]
 
 
