@@ -13,7 +13,7 @@ export CTEST_PARALLEL_LEVEL := $(JOBS)
 export CCACHE_BASEDIR := $(CURDIR)
 # Container images often set this, and every process of the tests would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
-export PATH := $(PATH):$(CURDIR)/build/minio/bin
+export PATH := $(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/seaweedfs/bin
 MAKEFLAGS += --no-print-directory
 
 CONFIGURE := cmake --log-level=WARNING --no-warn-unused-cli --preset
@@ -50,6 +50,7 @@ test: test-build
 	$(PYTEST) -m "not (slow or vllm or sglang)"
 
 slow-tests: test-build
+	@scripts/install_s3_server.sh seaweedfs
 	$(PYTEST) -m "slow and not (vllm or sglang)"
 
 # VLLM=0.34.0 and SGLANG=... choose releases other than those of scripts/external/.
