@@ -101,7 +101,7 @@ class Engine:
 
 def end_hosts(folder):
     """Deletes the hosts' folders under that one, once the threads that pull have ended."""
-    for lock in Path(folder).rglob("pulse.lock"):
+    for lock in list(Path(folder).rglob("pulse.lock")):
         with lock.open() as held:
             lock.unlink()
             fcntl.flock(held, fcntl.LOCK_EX)
