@@ -50,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "must have PULSE's plugin",
     )
     add("--server-folder", metavar="DIR", help="that folder's path as the server sees it")
+    add(
+        "--server-model",
+        metavar="CHECKPOINT",
+        help="a copy of what the server started on, if that is not on this machine",
+    )
     add("--adapter", metavar="NAME", help="serve the stream's LoRA adapter under this name")
     add("--mirror", metavar="DIR", help="where the plugin keeps its copy (default: memory)")
     add("--version", type=int, metavar="N", help="serve this version, and no newer")
@@ -115,6 +120,7 @@ def _follow(args: argparse.Namespace) -> None:
         args.server,
         folder=args.folder,
         server_folder=args.server_folder,
+        server_model=args.server_model,
         adapter=args.adapter,
         mirror=args.mirror,
         trust=args.trust,

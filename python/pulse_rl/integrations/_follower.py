@@ -57,6 +57,8 @@ class Follower:
             `adapter`, the server must have PULSE's plugin, which reads the stream itself and
             patches the weights in place.
         server_folder: That folder's path as the server sees it, if it differs.
+        server_model: A copy of the checkpoint that the server started on, if this machine lacks
+            the server's own. Without the plugin, a version is served only if it fits that model.
         adapter: For a stream of LoRA adapters, the name that requests ask for. Without `folder`,
             the server reads the adapter from this user's cache folder.
         mirror: With the plugin, a folder on the server's machine for its copy of the weights, in
@@ -85,6 +87,7 @@ class Follower:
         *,
         folder: PathLike | None = None,
         server_folder: PathLike | None = None,
+        server_model: PathLike | None = None,
         adapter: str | None = None,
         mirror: PathLike | None = None,
         trust: Trust = None,
@@ -108,6 +111,8 @@ class Follower:
             raise InvalidArgumentError(f"in_flight is one of {choices}, not {in_flight!r}")
         if folder is None and server_folder is not None:
             raise InvalidArgumentError("server_folder needs a folder")
+        if server_model is not None and not Path(server_model, "config.json").is_file():
+            raise InvalidArgumentError(f"server_model: {server_model} has no config.json")
         if mirror is not None and (folder is not None or adapter is not None):
             raise InvalidArgumentError("a mirror is the plugin's, so it takes no folder or adapter")
         if folder is not None:
@@ -123,13 +128,14 @@ class Follower:
             seed=seed,
             threads=threads,
         )
+        model = None if server_model is None else _absolute(server_model)
         self._delivery: Delivery
         if adapter is not None:
             self._delivery = AdapterDelivery(
-                open_puller, adapter, folder, server_folder, self._client.url, in_flight
+                open_puller, adapter, folder, server_folder, model, self._client.url, in_flight
             )
         elif folder is not None:
-            self._delivery = FolderDelivery(open_puller, folder, server_folder)
+            self._delivery = FolderDelivery(open_puller, folder, server_folder, model)
         else:
             location = os.fspath(stream)
             source = {
@@ -141,7 +147,7 @@ class Follower:
                 "threads": threads,
             }
             plugin = PluginDelivery(source, accept_new_stream)
-            self._delivery = PluginOrFolderDelivery(plugin, open_puller)
+            self._delivery = PluginOrFolderDelivery(plugin, open_puller, model)
         self._status = FollowerStatus(None if status_file is None else Path(status_file).absolute())
         self._on_change = on_change
         self._server = ManagedServer(self._client, self._delivery, in_flight, self._announce)

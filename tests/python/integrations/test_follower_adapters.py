@@ -227,6 +227,16 @@ def test_a_base_model_from_the_hub_is_found_in_its_cache(engine, follow, adapter
         follow().sync()
 
 
+@mocks
+def test_a_base_model_on_another_machine_must_be_named(engine, follow, adapters):
+    copy, engine.base_model = engine.base_model, "/in/another/container"
+    adapters.publish()
+    with follow() as follower, pytest.raises(pulse_rl.InvalidArgumentError, match="--server-model"):
+        follower.sync()
+    assert engine.paused and not engine.adapters
+    assert follow(server_model=copy).sync().version == 0
+
+
 @pytest.mark.parametrize("kind", [MockVllm])
 def test_embeddings_that_vllm_would_skip_are_refused(engine, follow, adapters):
     adapters.publish({"base_model.model.lm_head.lora_A.weight": torch.ones(4, 128)})

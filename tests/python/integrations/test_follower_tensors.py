@@ -1,6 +1,8 @@
 """A folder whose tensors are not those of the model that an unmodified server started on."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import save_file
 
 import pulse_rl
 from pulse_rl.integrations import Follower
+from pulse_rl.integrations.sglang import _protocol
 
 from .mock_engines import MockSglang, MockVllm
 from .policy import CONFIG, random_weights, save_checkpoint
@@ -58,20 +61,25 @@ def test_a_version_of_other_tensors_leaves_the_old_one_serving(engine, follower,
         assert engine.holds(policy.versions[0]) and engine.rollout()[0] == "0"
 
 
+@pytest.mark.parametrize("name", ["pulled", "pulled/", "link"])
 def test_the_pulled_folder_counts_as_it_was_when_the_server_started_on_it(
-    engine, follower, policy, tmp_path
+    engine, policy, tmp_path, name
 ):
-    engine.base_model = str(tmp_path / "pulled")
+    folder, engine.base_model = tmp_path / "pulled", f"{tmp_path}/{name}"
+    (tmp_path / "link").symlink_to(folder)
     policy.publish()
-    follower.close()
-    pulse_rl.pull(policy.stream, engine.base_model)
+    pulse_rl.pull(policy.stream, folder)
     del policy.weights["model.norm.weight"]
     policy.publish()
-    with Follower(policy.stream, engine.url, folder=engine.base_model) as successor:
-        for _ in range(2):
-            with pytest.raises(pulse_rl.InvalidArgumentError, match="lacks 1"):
-                successor.sync()
+    for _ in range(2):  # The second follower finds the refused version in the folder.
+        with Follower(policy.stream, engine.url, folder=folder) as follower:
+            for _ in range(2):
+                with pytest.raises(pulse_rl.InvalidArgumentError, match="lacks 1"):
+                    follower.sync()
     assert engine.paused
+    with Follower(policy.stream, engine.url, folder=folder) as follower:
+        assert follower.sync(version=0).version == 0
+    assert not list(tmp_path.glob("*.json"))
 
 
 def test_a_sharded_model_from_the_hub_is_found_in_its_cache(
@@ -109,15 +117,61 @@ def test_other_ways_to_save_the_same_model_are_accepted(engine, follower, policy
     assert follower.sync().version == 1
 
 
-@pytest.mark.parametrize("weights", [None, b"version of a file that was not downloaded"])
-def test_a_model_that_cannot_be_read_is_warned_of_once(
-    engine, follower, policy, tmp_path, caplog, weights
-):
-    file = tmp_path / "base/model.safetensors"
-    file.write_bytes(weights) if weights else file.unlink()
-    for _ in range(2):
-        policy.step()
-        follower.invalidate()
+@pytest.mark.parametrize("engine", [MockVllm, MockSglang], indirect=True)
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda file: shutil.rmtree(file.parent), "neither a folder here nor in the"),
+        (lambda file: file.unlink(), "has no safetensors files"),
+        (lambda file: file.write_text("a pointer to a large file"), "not a safetensors file"),
+    ],
+)
+def test_a_server_whose_model_cannot_be_read_is_refused(engine, follower, policy, spoil, cause):
+    spoil(Path(engine.base_model, "model.safetensors"))
+    policy.step()
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=f"{cause}.* give --server-model"):
         follower.sync()
-    assert caplog.text.count("nothing checks") == 1
-    assert follower.last_load["checked"] is False
+    assert engine.paused and not engine.holds(policy.weights)
+
+
+@pytest.mark.parametrize("has_folder", [True, False], ids=["--folder", "an unknown release"])
+def test_a_copy_that_the_user_names_stands_for_the_servers_model(
+    engine, policy, tmp_path, monkeypatch, has_folder
+):
+    monkeypatch.setattr(_protocol, "RELEASES", ("0.0.1",))
+    copy, engine.base_model = engine.base_model, "/in/another/container"
+    options = {"folder": tmp_path / "pulled"} if has_folder else {}
+    policy.step()
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=r"has no config\.json"):
+        Follower(policy.stream, engine.url, server_model=tmp_path / "mistyped", **options)
+    with (
+        Follower(policy.stream, engine.url, **options) as follower,
+        pytest.raises(pulse_rl.InvalidArgumentError, match="model /in/another/container"),
+    ):
+        follower.sync()
+    with Follower(policy.stream, engine.url, server_model=copy, **options) as follower:
+        assert follower.sync().version == 0
+        del policy.weights["model.norm.weight"]
+        policy.publish()
+        with pytest.raises(pulse_rl.InvalidArgumentError, match="lacks 1"):
+            follower.sync()
+    assert engine.holds(policy.versions[0]) and engine.rollout()[0] == "0"
+
+
+def test_a_checkpoint_may_be_deleted_once_it_has_been_read(engine, follower, policy):
+    policy.step()
+    follower.sync()
+    shutil.rmtree(engine.base_model)
+    follower.invalidate()
+    assert policy.step() == follower.sync().version
+
+
+def test_a_server_that_restarts_on_other_tensors_at_the_same_path_is_refused(
+    engine, follower, policy
+):
+    policy.step()
+    follower.sync()
+    save_checkpoint(Path(engine.base_model), policy.weights | {"model.extra": torch.ones(2)})
+    engine.restart()
+    with pytest.raises(pulse_rl.InvalidArgumentError, match=r"lacks 1 of them.*model\.extra"):
+        follower.sync()

@@ -15,6 +15,7 @@ from pulse_rl._receive.puller import Puller
 from pulse_rl._records import PathLike, VersionInfo
 from pulse_rl.integrations._deliveries.delivery import same_version
 from pulse_rl.integrations._deliveries.pulled_folder import PulledFolder
+from pulse_rl.integrations._deliveries.server_model import reading_model
 from pulse_rl.integrations._model_folder import is_adapter, read_json, read_shapes
 from pulse_rl.integrations._servers import Adapter, InFlight, Server, SglangServer
 
@@ -33,6 +34,7 @@ class AdapterDelivery:
         name: str,
         folder: PathLike | None,
         server_folder: PathLike | None,
+        server_model: str | None,
         url: str,
         in_flight: InFlight,
     ) -> None:
@@ -40,6 +42,7 @@ class AdapterDelivery:
         if not name or ":" in name:
             raise InvalidArgumentError(f"an adapter's name is not empty and has no colon: {name!r}")
         self._name, self._in_flight = name, in_flight
+        self._server_model, self._url = server_model, url
         root = (_default_folder(url, name) if folder is None else Path(folder)).absolute()
         self._next, self._served = root / "next", root / "served"
         self._server_path = os.fspath(Path(server_folder or root, self._served.name))
@@ -72,6 +75,8 @@ class AdapterDelivery:
                 adapter = Adapter(config, read_shapes(self._pulled.path))
                 adapter.check_is_lora()
                 server.check_adapter(adapter)
+                with reading_model(self._server_model or server.base_model()) as base:
+                    adapter.check_fits(self._url, read_json(base / "config.json"))
                 _remove(self._next)
                 shutil.copytree(self._pulled.path, self._next)
                 (self._next / weights).rename(self._next / "adapter_model.safetensors")

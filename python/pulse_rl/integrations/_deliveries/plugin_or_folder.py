@@ -21,9 +21,15 @@ _logger = logging.getLogger("pulse_rl")
 
 
 class PluginOrFolderDelivery:
-    def __init__(self, plugin: PluginDelivery, open_puller: Callable[[Path], Puller]) -> None:
+    def __init__(
+        self,
+        plugin: PluginDelivery,
+        open_puller: Callable[[Path], Puller],
+        server_model: str | None,
+    ) -> None:
         self._plugin = plugin
         self._open_puller = open_puller
+        self._server_model = server_model
         self._folder: FolderDelivery | None = None
         self._chosen: Delivery = plugin
         self._lock = threading.Lock()  # Over the two below.
@@ -61,7 +67,7 @@ class PluginOrFolderDelivery:
             if self._folder is None:
                 parent = self._resources.enter_context(TemporaryDirectory(prefix="pulse-"))
                 folder = Path(parent, "pulled")
-                self._folder = FolderDelivery(self._open_puller, folder, None)
+                self._folder = FolderDelivery(self._open_puller, folder, None, self._server_model)
                 self._resources.callback(self._folder.close)
                 _logger.warning(
                     "%s, so the server will reload each version in full from %s; --folder chooses "

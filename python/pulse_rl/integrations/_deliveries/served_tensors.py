@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pulse_rl._errors import CorruptError, InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError
 from pulse_rl.integrations._model_folder import Shapes, read_json, read_shapes
 from pulse_rl.integrations._optional_tensors import is_optional
 
@@ -24,13 +24,10 @@ class ServedTensors:
     config: Mapping[str, Any]
 
     @classmethod
-    def read(cls, folder: Path, origin: str) -> "ServedTensors | None":
-        """None if the folder has no weights that can be read, as for a server on dummy weights."""
-        try:
-            shapes, config = read_shapes(folder), read_json(folder / "config.json")
-        except (OSError, CorruptError):
-            return None
-        return cls(origin, shapes, config) if shapes else None
+    def read(cls, folder: Path, origin: str) -> "ServedTensors":
+        if not (shapes := read_shapes(folder)):
+            raise FileNotFoundError(f"{folder} has no safetensors files")
+        return cls(origin, shapes, read_json(folder / "config.json"))
 
     def refuse_others(self, offered: Shapes) -> None:
         by_layer = _numbers_experts(self.shapes) != _numbers_experts(offered)

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pulse_rl._errors import CorruptError, InvalidArgumentError, UnsupportedError
-from pulse_rl.integrations._model_folder import find_model, read_json
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 
 _LORA_TENSOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
 # In the language model only: a vision tower has layers of its own, of another width.
@@ -40,11 +38,12 @@ class Adapter:
         if used := [name for name in settings if self.config.get(name)]:
             _refuse(f"{engine} would ignore the adapter's {' and '.join(used)}")
 
-    def check_fits(self, url: str, base_model: str) -> None:
+    def check_fits(self, url: str, base_config: Mapping[str, Any]) -> None:
         """SGLang would exit at the adapter's first request, and vLLM would pad it with zeros."""
-        if (sizes := _model_sizes(base_model)) is None:
+        text = base_config.get("text_config") or base_config
+        layers, hidden_size = text.get("num_hidden_layers"), text.get("hidden_size")
+        if layers is None or hidden_size is None:  # Its modules have other names, too.
             return
-        layers, hidden_size = sizes
         for name, shape in self.shapes.items():
             if not (match := _LAYER.fullmatch(name)):
                 continue
@@ -57,18 +56,6 @@ class Adapter:
                     f"the adapter's {name} of shape {list(shape)} does not fit {url}, which has "
                     f"{layers} layers of width {hidden_size}; start it on the adapter's base model"
                 )
-
-
-def _model_sizes(model: str) -> tuple[int, int] | None:
-    """No route of either server gives the layers and the hidden size. So they are known only if
-    this machine has the model.
-    """
-    if (folder := find_model(model)) is not None:
-        with suppress(CorruptError, LookupError, TypeError):
-            config = read_json(folder / "config.json")
-            config = config.get("text_config") or config
-            return int(config["num_hidden_layers"]), int(config["hidden_size"])
-    return None
 
 
 def _refuse(reason: str) -> NoReturn:

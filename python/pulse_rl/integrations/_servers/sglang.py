@@ -120,7 +120,6 @@ class SglangServer:
                 "--lora-target-modules"
             )
         adapter.check_unset("SGLang", _IGNORED_ADAPTER_SETTINGS)
-        adapter.check_fits(url, self.base_model())
 
     def load_adapter(self, name: str, folder: str) -> None:
         """Only after a pause with "abort": an unload waits for every request of the adapter."""

@@ -111,7 +111,6 @@ class VllmServer:
                     f"{url} takes no adapters; start it with --enable-lora, and with "
                     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
                 )
-            adapter.check_fits(url, config["model_config"]["model"])
             skipped = _skipped_modules(adapter, lora)
         if skipped:
             raise InvalidArgumentError(
