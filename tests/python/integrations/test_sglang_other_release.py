@@ -35,7 +35,7 @@ def test_it_reloads_each_version_after_one_warning(kind, policy, tmp_path, tempo
                 follower.invalidate()
         assert list(temporary.glob("pulse-*/pulled/config.json"))
     (line,) = (message for message in caplog.messages if "in place" in message)
-    assert "SGLang 0.0.1 in place, and this is" in line and "reload each version in full" in line
+    assert "SGLang 0.0.1, and this is" in line and "reload each version in full" in line
     assert not list(temporary.glob("pulse-*"))
 
 

@@ -218,7 +218,7 @@ def test_without_a_plan_every_tensor_is_loaded_whole(start, modules, trainer, ca
 
 def test_in_a_release_that_it_does_not_know_the_plugin_does_nothing(start, modules):
     modules["sglang"].__version__ = "1.1.0"
-    with pytest.raises(pulse_rl.UnsupportedError, match=r"use --folder.*this is 1\.1\.0"):
+    with pytest.raises(pulse_rl.UnsupportedError, match=r"use --folder.*this is SGLang 1\.1\.0"):
         call_ranks(start(), "status", {})
 
 

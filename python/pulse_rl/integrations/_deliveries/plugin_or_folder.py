@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pulse_rl._errors import CancelledError
+from pulse_rl._errors import CancelledError, UnsupportedError
 from pulse_rl._options import Selector
 from pulse_rl._receive.puller import Puller
 from pulse_rl._records import VersionInfo
@@ -47,8 +47,11 @@ class PluginOrFolderDelivery:
         self, server: Server, selector: Selector, served: VersionInfo | None, timeout: float
     ) -> VersionInfo:
         if served is None:  # It may have restarted as another release.
-            reason = server.why_no_plugin()
-            self._chosen = self._plugin if reason is None else self._folder_delivery(reason)
+            try:
+                server.check_plugin_release()
+                self._chosen = self._plugin
+            except UnsupportedError as reason:
+                self._chosen = self._folder_delivery(reason)
         return self._chosen.prepare(server, selector, served, timeout)
 
     def load(self, server: Server, info: VersionInfo) -> dict[str, Any] | None:
@@ -60,7 +63,7 @@ class PluginOrFolderDelivery:
             self._closed = True
             self._resources.close()
 
-    def _folder_delivery(self, reason: str) -> FolderDelivery:
+    def _folder_delivery(self, reason: UnsupportedError) -> FolderDelivery:
         with self._lock:
             if self._closed:
                 raise CancelledError("the follower was closed")
@@ -70,8 +73,8 @@ class PluginOrFolderDelivery:
                 self._folder = FolderDelivery(self._open_puller, folder, None, self._server_model)
                 self._resources.callback(self._folder.close)
                 _logger.warning(
-                    "%s, so the server will reload each version in full from %s; --folder chooses "
-                    "another place",
-                    *(reason, folder),
+                    "the server will reload each version in full from %s, and not update in place: "
+                    "%s; --folder chooses another place",
+                    *(folder, reason),
                 )
             return self._folder

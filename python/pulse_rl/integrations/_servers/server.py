@@ -51,8 +51,8 @@ class Server(Protocol):
     def load_adapter(self, name: str, folder: str) -> None:
         """Replaces any adapter of that name. The server may read the folder again at any time."""
 
-    def why_no_plugin(self) -> str | None:
-        """Why PULSE's plugin cannot run in this release of the engine, if it cannot."""
+    def check_plugin_release(self) -> None:
+        """Raises UnsupportedError if PULSE's plugin cannot run in this release of the engine."""
 
     def call_ranks(self, method: str, request: Mapping[str, Any]) -> list[Any]:
         """Has PULSE's plugin "stage", "plan" or give its "status". Returns each rank's status."""

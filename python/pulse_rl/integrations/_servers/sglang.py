@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pulse_rl._errors import DeniedError, InvalidArgumentError, UnsupportedError
+from pulse_rl._releases import check_release
 from pulse_rl.integrations._servers import sglang_plugin
 from pulse_rl.integrations._servers.adapter import Adapter
 from pulse_rl.integrations._servers.client import Client
 from pulse_rl.integrations._servers.server import InFlight, ServerState, refuse_shared_caches
 from pulse_rl.integrations._servers.sglang_sample import WeightSample
-from pulse_rl.integrations.sglang._protocol import why_unsupported
+from pulse_rl.integrations.sglang import _protocol
 
 _Result = TypeVar("_Result")
 
@@ -131,8 +132,9 @@ class SglangServer:
         self._client.post("/load_lora_adapter", body).require("success", True)
         self._adapter = name, folder
 
-    def why_no_plugin(self) -> str | None:
-        return why_unsupported(self._client.look("/server_info").get("version", str))
+    def check_plugin_release(self) -> None:
+        found = self._client.look("/server_info").get("version", str)
+        check_release("SGLang", _protocol.RELEASES, found=found)
 
     def call_ranks(self, method: str, request: Mapping[str, Any]) -> list[Any]:
         return sglang_plugin.call_ranks(self._client, method, request)

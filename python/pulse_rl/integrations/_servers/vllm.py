@@ -127,7 +127,7 @@ class VllmServer:
             raise reply.error()
         self._adapter_name = name
 
-    def why_no_plugin(self) -> None:
+    def check_plugin_release(self) -> None:
         """In a release that it does not know, the plugin uses vLLM's public way to reload."""
 
     def call_ranks(self, method: str, request: Mapping[str, Any]) -> list[Any]:

@@ -12,7 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pulse_rl.integrations.sglang._protocol import ACTION, why_unsupported
+from pulse_rl._releases import check_release
+from pulse_rl.integrations.sglang._protocol import ACTION, RELEASES
 
 __all__ = ["register"]
 
@@ -35,8 +36,7 @@ def _check_weights(plain: Callable[..., Any], manager: Any, *args: Any, **kwargs
     from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 
     try:
-        if reason := why_unsupported(sys.modules["sglang"].__version__):
-            return CheckWeightsReqOutput(success=False, message=reason)
+        check_release("SGLang", RELEASES, found=sys.modules["sglang"].__version__)
         from pulse_rl.integrations.sglang._calls import answer
 
         return CheckWeightsReqOutput(success=True, message=answer(manager, args[0].names))

@@ -9,6 +9,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.model_loader import reload
 
 from pulse_rl._errors import UnsupportedError
+from pulse_rl._releases import check_release
 from pulse_rl.integrations._in_place.engine import CheckpointTensor, Plan
 from pulse_rl.integrations._servers import EngineError
 
@@ -40,10 +41,7 @@ class VllmEngine:
             reload.start_reload(self._model)
 
     def plan(self, tensors: Sequence[CheckpointTensor]) -> Plan:
-        if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
-            raise UnsupportedError(
-                f"it patches vLLM {RELEASES[0]} to {RELEASES[-1]}, and this is {vllm.__version__}"
-            )
+        check_release("vLLM", RELEASES, found=vllm.__version__)
         from vllm.distributed.weight_transfer.base import ParamMeta
 
         try:
