@@ -16,6 +16,7 @@ from pulse_rl._errors import CancelledError, InvalidArgumentError
 from pulse_rl._options import Selector, selector
 from pulse_rl._records import VersionInfo
 from pulse_rl.integrations._follower import Follower
+from pulse_rl.integrations._reader_flags import add_reader_flags, reader_keywords
 from pulse_rl.integrations._servers import InFlight
 
 DESCRIPTION = "Keep a vLLM or SGLang server at a stream's newest version."
@@ -62,10 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pin", metavar="NAME", help="serve the version that has this pin, even if it moves")
     add("--once", action="store_true", help="exit when the server is serving the version")
     add("--timeout", type=float, metavar="SECONDS", help="with --once, the longest wait for it")
-    add("--trust", action="append", metavar="FILE", help="accept only what this public key signed")
-    add("--stream-id", metavar="ID", help="accept only this stream")
-    add("--accept-new-stream", action="store_true", help="follow a stream that was recreated")
-    add("--seed", metavar="CHECKPOINT", help="start from this copy of some version")
+    add_reader_flags(parser)
     add(
         "--in-flight",
         choices=get_args(InFlight),
@@ -123,10 +121,7 @@ def _follow(args: argparse.Namespace) -> None:
         server_model=args.server_model,
         adapter=args.adapter,
         mirror=args.mirror,
-        trust=args.trust,
-        stream_id=args.stream_id,
-        accept_new_stream=args.accept_new_stream,
-        seed=args.seed,
+        **reader_keywords(args),
         in_flight=args.in_flight,
         api_key=os.environ.get("PULSE_SERVER_API_KEY", "").strip(),
         admin_key=os.environ.get("SGLANG_ADMIN_API_KEY", "").strip(),
