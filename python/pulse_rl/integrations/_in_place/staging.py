@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pulse_rl import _core
-from pulse_rl._errors import CancelledError, LocalIOError, TimedOutError, UnavailableError
+from pulse_rl._errors import (
+    CancelledError,
+    InvalidArgumentError,
+    LocalIOError,
+    TimedOutError,
+    UnavailableError,
+)
 from pulse_rl.integrations._in_place import host
 from pulse_rl.integrations._in_place.writer import RankWriter, Target
 
@@ -57,24 +63,31 @@ class Stager:
         self._outage: tuple[int, str] | None = None  # The job that it held up, and its cause.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="pulse-stage")
 
+    def submit(
+        self,
+        version: int,
+        request: Callable[[_core.HostClient], _Found | None],
+        *,
+        patient: bool = True,
+    ) -> Future[_Found]:
+        """A job that repeats `request`, which gives None while the version is absent. If
+        `patient`, it waits out an outage.
+        """
+        if not isinstance(version, int) or version < 0:
+            raise InvalidArgumentError(f"version must be a number, not {version!r}")
+        return self._thread.submit(self._ask, self._new_job(), version, request, patient)
+
     def describe(self, version: int, *, patient: bool) -> Future[_core.HostDescription]:
-        """If `patient`, it waits out an outage."""
-        job = self._new_job()
-        return self._thread.submit(
-            self._ask, job, version, lambda client: client.describe(version), patient=patient
-        )
+        return self.submit(version, lambda client: client.describe(version), patient=patient)
 
     def want(self, version: _core.HostDescription, writer: RankWriter, of_peers: list[int]) -> None:
         """With the tensors of the other ranks on this host, so that a mirror is made only once."""
         self._wish = version, writer, of_peers
-        self._thread.submit(self._ask, self._new_job(), 0, self._send_wish, patient=False).result()
+        self.submit(0, self._send_wish, patient=False).result()
 
     def start(self, wanted: Wanted) -> Future[Staged]:
-        """The result is valid until the next job. It waits out an outage."""
-        job = self._new_job()
-        return self._thread.submit(
-            self._ask, job, wanted.version, lambda client: self._stage(client, wanted), patient=True
-        )
+        """The result is valid until the next job."""
+        return self.submit(wanted.version, lambda client: self.stage(client, wanted))
 
     @property
     def outage(self) -> str | None:
@@ -102,10 +115,8 @@ class Stager:
         job: int,
         version: int,
         request: Callable[[_core.HostClient], _Found | None],
-        *,
         patient: bool,
     ) -> _Found:
-        """Repeats a request, which gives None while the version is absent."""
         absent_since, connections = time.monotonic(), 0
         while job == self._newest_job:
             try:
@@ -136,7 +147,8 @@ class Stager:
             client.want(version, slices, of_peers)
         return True
 
-    def _stage(self, client: _core.HostClient, wanted: Wanted) -> Staged | None:
+    def stage(self, client: _core.HostClient, wanted: Wanted) -> Staged | None:
+        """A request for `submit`."""
         update = client.stage(
             wanted.version,
             digest=wanted.digest,

@@ -81,7 +81,7 @@ class RankUpdater:
                     raise InvalidArgumentError(f"there is no call {method!r}")
                 if request.get("source"):
                     self.use_source(Source(**request["source"]))
-                actions[method](request)
+                actions[method]({"version": None, **request})
             except Exception as error:
                 self._failure = _describe(error)
                 if not isinstance(error, PulseError):
@@ -121,17 +121,14 @@ class RankUpdater:
             "error": failure,
         }
 
-    def _stager_for(self, request: Mapping[str, Any]) -> Stager:
+    def _named_stager(self) -> Stager:
         if self._stager is None:
             raise InvalidArgumentError("name the stream first, with init_weight_transfer_engine")
-        version = request.get("version")
-        if not isinstance(version, int) or version < 0:
-            raise InvalidArgumentError(f"version must be a number, not {version!r}")
         return self._stager
 
     def _stage(self, request: Mapping[str, Any]) -> None:
         self._staging = self._describing = None
-        stager, writer = self._stager_for(request), self._writer
+        stager, writer = self._named_stager(), self._writer
         if request.get("whole"):
             self._held = None
         if writer is None:
@@ -153,7 +150,7 @@ class RankUpdater:
         description, _ = self._together(lambda: (self._describe_version(request), None))
         tensors = [_checkpoint_tensor(*fields) for fields in description.tensors()]
         self._writer = self._held = None
-        writer, group = self._together(lambda: self._make_writer(request, tensors))
+        writer, group = self._together(lambda: self._make_writer(tensors))
         boxes = [box for rank in group for box in rank.boxes]
         host = socket.gethostname()
         of_peers = [number for rank in group if rank.host == host for number, _ in rank.boxes]
@@ -162,7 +159,7 @@ class RankUpdater:
 
         def accept() -> tuple[None, None]:
             refuse_unused(tensors, taken, config, self._engine)
-            self._stager_for(request).want(description, writer, of_peers)
+            self._named_stager().want(description, writer, of_peers)
             return None, None
 
         self._together(accept)
@@ -172,15 +169,13 @@ class RankUpdater:
         )
 
     def _describe_version(self, request: Mapping[str, Any]) -> _core.HostDescription:
-        found = self._stager_for(request).describe(request["version"], patient=False)
+        found = self._named_stager().describe(request["version"], patient=False)
         description = found.result()
         refuse_adapter(description.configs())
         return description
 
     @torch.no_grad()
-    def _make_writer(
-        self, request: Mapping[str, Any], tensors: list[CheckpointTensor]
-    ) -> tuple[RankWriter, _Planned]:
+    def _make_writer(self, tensors: list[CheckpointTensor]) -> tuple[RankWriter, _Planned]:
         self._engine.begin()
         try:
             plan = self._engine.plan(tensors)
@@ -188,7 +183,7 @@ class RankUpdater:
             self._logger.warning("PULSE will reload this model in full at each update: %s", error)
             plan = Plan()
         slices = slices_of(plan, tensors, self._engine.model)
-        threads = self._stager_for(request).source.threads
+        threads = self._named_stager().source.threads
         writer = RankWriter(self._engine, slices, plan.cleared, threads)
         can_check = bool(plan.copies) and writer.reaches_every_slice()
         boxes = [(each.number, each.box) for each in slices]
@@ -233,7 +228,7 @@ class RankUpdater:
 
     def _wait_until_staged(self, request: Mapping[str, Any]) -> tuple[Staged | None, bool | None]:
         """The version, and whether it has a mirror. Both are None if a plan is due."""
-        stager = self._stager_for(request)
+        stager = self._named_stager()
         if self._writer is None:
             # The version may be yet to appear, or the store may be down.
             stager.describe(request["version"], patient=True).result()

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from concurrent import futures
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pulse_rl._errors import CancelledError, InvalidArgumentError, LocalIOError
@@ -52,7 +53,8 @@ class WeightReceiver:
         threads: int = 0,
     ) -> None:
         # Not at the top: the host's service imports this package, and must not import PyTorch.
-        from pulse_rl.integrations._kit.whole_staging import WholeStager
+        from pulse_rl.integrations._in_place.staging import Stager
+        from pulse_rl.integrations._kit.whole_staging import start_whole
 
         source = Source(
             os.fspath(stream),
@@ -65,7 +67,8 @@ class WeightReceiver:
             threads=threads,
         )
         source.open()  # So that a bad option is refused at start-up.
-        self._stager = WholeStager(source, _logger)
+        self._stager = Stager(source, _logger)
+        self._start = partial(start_whole, self._stager)
         self._staging: futures.Future[WholeVersion] | None = None
         self._stagings = 0  # Calls of `stage` and `close`, each of which ends any reading.
         self._has_warned = False
@@ -78,11 +81,9 @@ class WeightReceiver:
             version: That of the sender's receipt. It has a minute to appear in the stream.
             digest: The receipt's too. A version with other weights is then refused.
         """
-        if not isinstance(version, int) or version < 0:
-            raise InvalidArgumentError(f"version must be a number, not {version!r}")
+        self._staging = self._start(version, digest)
         self._stagings += 1
         self._has_warned = False
-        self._staging = self._stager.start_whole(version, digest)
 
     def wait(self, timeout: float | None = None) -> Arrival | None:
         """Returns once the version is verified and in the host's mirror, or raises why it is not.
@@ -161,6 +162,6 @@ class WeightReceiver:
             if restagings == _RESTAGINGS:
                 raise LocalIOError(f"the host's PULSE service keeps losing version {lost.version}")
             restagings += 1
-            self._staging = self._stager.start_whole(lost.version, lost.digest)
+            self._staging = self._start(lost.version, lost.digest)
             self._staged()
         return tensor

@@ -46,42 +46,31 @@ class WholeVersion:
         return copy if self.client.hold() else None
 
 
-class WholeStager(Stager):
-    """For a receiver whose slices are the whole tensors, whichever a version has."""
+def start_whole(stager: Stager, version: int, digest: str | None) -> Future[WholeVersion]:
+    """The slices are the whole tensors. The result is valid until the stager's next job."""
 
-    def start_whole(self, version: int, digest: str | None) -> Future[WholeVersion]:
-        """The result is valid until the next job. It waits out an outage."""
-        return self._thread.submit(
-            self._ask,
-            self._new_job(),
-            version,
-            lambda client: self._stage_whole(client, Wanted(version, digest)),
-            patient=True,
-        )
-
-    def _stage_whole(self, client: _core.HostClient, wanted: Wanted) -> WholeVersion | None:
-        description = client.describe(wanted.version)
+    def stage(client: _core.HostClient) -> WholeVersion | None:
+        description = client.describe(version)
         if description is None:
             return None
-        digest = description.arrival()["digest"]
-        self._check_digest(digest, wanted)
+        found = description.arrival()["digest"]
+        if digest not in (None, found):
+            raise StreamReplacedError(
+                f"version {version} of {stager.source.stream} has the digest {found}, and not "
+                f"{digest}; is this the stream that the trainer writes?"
+            )
         infos = [
             TensorInfo(name, kind, tuple(shape)) for name, kind, shape in description.tensors()
         ]
         sizes = {number: size for number, size in enumerate(map(byte_size, infos)) if size}
         client.want(description, [(n, [size], [(0, size)]) for n, size in sizes.items()], [])
-        staged = self._stage(client, wanted)
+        staged = stager.stage(client, Wanted(version, digest))
         # If the stream has just been replaced, the service may still give the old one's version.
-        if staged is None or staged.update.digest() != digest:
+        if staged is None or staged.update.digest() != found:
             return None
         tensors = {info.name: MirroredTensor(info, None, 0) for info in infos}
         for position, (number, crc) in enumerate(zip(sizes, staged.update.crcs(), strict=True)):
             tensors[infos[number].name] = MirroredTensor(infos[number], position, crc)
         return WholeVersion(client, staged.update, Arrival(**staged.update.arrival()), tensors)
 
-    def _check_digest(self, found: str, wanted: Wanted) -> None:
-        if wanted.digest not in (None, found):
-            raise StreamReplacedError(
-                f"version {wanted.version} of {self.source.stream} has the digest {found}, and not "
-                f"{wanted.digest}; is this the stream that the trainer writes?"
-            )
+    return stager.submit(version, stage)
