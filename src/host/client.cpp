@@ -82,21 +82,21 @@ std::optional<std::pair<Grant, MirrorFiles>> Client::stage(const StageRequest& r
   return std::pair(std::move(grant), std::move(files));
 }
 
-std::vector<Bytes> Client::changes(const std::vector<size_t>& slices) {
+void Client::changes(const std::vector<size_t>& slices,
+                     const std::function<void(ByteView)>& take_message) {
   ByteWriter out;
   write_all(out, slices);
   const std::scoped_lock lock(mutex_);
-  std::vector<Bytes> messages;
   for (Bytes next = call(Call::kChanges, out.view()); !next.empty(); next = connection_.receive()) {
-    messages.push_back(std::move(next));
+    take_message(next);
   }
-  return messages;
 }
 
 void Client::read(size_t slice, uint64_t offset, MutableByteView out) {
   const std::scoped_lock lock(mutex_);
-  const Bytes reply = call(Call::kRead, encode_plain(Range{slice, offset, offset + out.size()}));
-  std::ranges::copy(ByteReader(reply, "the host's reply").raw(out.size()), out.begin());
+  const Range range{slice, offset, offset + out.size()};
+  connection_.send(request_of(Call::kRead, encode_plain(range)));
+  connection_.receive_into(out);
 }
 
 void Client::close(bool may_come_back) {

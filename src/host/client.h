@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <set>
 
@@ -33,7 +34,8 @@ class Client {
   // What `want` was last given.
   [[nodiscard]] const std::shared_ptr<const RankSlices>& wanted() const { return wanted_; }
   std::optional<std::pair<Grant, MirrorFiles>> stage(const StageRequest& request);
-  std::vector<Bytes> changes(const std::vector<size_t>& slices);
+  void changes(const std::vector<size_t>& slices,
+               const std::function<void(ByteView)>& take_message);
   void read(size_t slice, uint64_t offset, MutableByteView out);
   // These three are false, and do not throw, if the service has ended.
   bool renew() { return ask(Call::kRenew); }

@@ -57,14 +57,25 @@ void Connection::send_frame(Header header, ByteView body, const File* attached) 
   send_all(body, nullptr);
 }
 
-Bytes Connection::receive(std::optional<File>* attached) const {
+uint64_t Connection::receive_size(std::optional<File>* attached) const {
   Header header;
   receive_all({reinterpret_cast<uint8_t*>(&header), sizeof(header)}, attached);
-  Bytes body(header.bytes);
+  if (header.error == 0) return header.bytes;
+  Bytes text(header.bytes);
+  receive_all(text, nullptr);
+  throw Error(static_cast<Code>(header.error - 1), std::string(text_of(text)));
+}
+
+Bytes Connection::receive(std::optional<File>* attached) const {
+  Bytes body(receive_size(attached));
   receive_all(body, nullptr);
-  if (header.error != 0)
-    throw Error(static_cast<Code>(header.error - 1), std::string(text_of(body)));
   return body;
+}
+
+void Connection::receive_into(MutableByteView out) const {
+  if (receive_size(nullptr) == out.size()) return receive_all(out, nullptr);
+  close();
+  fail(Code::kIo, "the host's PULSE service sent a reply of the wrong size");
 }
 
 void Connection::send_all(ByteView bytes, const File* attached) const {

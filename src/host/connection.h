@@ -16,6 +16,8 @@ class Connection {
   // The other end's `receive` throws it.
   void send_error(const Error& error) const;
   Bytes receive(std::optional<File>* attached = nullptr) const;
+  // For a message that must have exactly this size.
+  void receive_into(MutableByteView out) const;
 
   [[nodiscard]] bool is_open() const;
   // Any thread may call it, to end a call that waits.
@@ -27,6 +29,7 @@ class Connection {
     uint64_t error = 0;  // 0, or one more than a Code.
   };
 
+  [[nodiscard]] uint64_t receive_size(std::optional<File>* attached) const;
   void send_frame(Header header, ByteView body, const File* attached) const;
   void send_all(ByteView bytes, const File* attached) const;
   void receive_all(MutableByteView out, std::optional<File>* attached) const;

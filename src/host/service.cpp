@@ -118,10 +118,9 @@ class RankSession {
     std::vector<const File*> files;
     if (grant.facts.fits) {
       for (const Slice& slice : wish_.slices) {
-        grant.kinds.push_back(grant.facts.is_whole ? Kind::kWhole
-                              : request.held == staged->id()
-                                  ? Kind::kNone
-                                  : staged->decoded().kind(slice.tensor));
+        grant.kinds.push_back(grant.facts.is_whole           ? Kind::kWhole
+                              : request.held == staged->id() ? Kind::kNone
+                                                             : staged->changes->kind(slice.tensor));
       }
       if (staged->mirror != nullptr) files = describe_mirror(*staged, grant);
       if (const auto& listed = staged->update.impl().listed_crcs) grant.crcs = *listed;
@@ -150,20 +149,23 @@ class RankSession {
   }
 
   void send_changes(const std::vector<size_t>& slices) {
-    const Decoded& decoded = hold().decoded();
+    const StagedVersion& staged = hold();
+    const PackedChanges& changes = staged.changes.value();
     std::vector<Range> ranges;
     for (const size_t slice : slices) {
       const Slice& found = wish_.slices.at(slice);
-      const bool is_sparse = decoded.kind(found.tensor) == Kind::kSparse;
+      const bool is_sparse = changes.kind(found.tensor) == Kind::kSparse;
       ranges.push_back({ranges.size(), 0, is_sparse ? found.bytes() : 0});
     }
     std::mutex sending;
     for_each_piece(ranges, kBatchBytes, run_, "", [&](unsigned, const Range& part) {
       const Slice& slice = wish_.slices[slices[part.tensor]];
-      const Dtype dtype = decoded.layout().tensors()[slice.tensor].dtype;
+      const Dtype dtype = staged.decoded().layout().tensors()[slice.tensor].dtype;
+      Scratch scratch;
+      const auto unpack = [&](const Range& cell) { return changes.unpack(cell, scratch); };
       ByteWriter out;
       auto cell = static_cast<uint32_t>(part.begin / kCellBytes);
-      for (const Bytes& list : changes_in_slice(*decoded.changes, dtype, slice, part)) {
+      for (const Bytes& list : changes_in_slice(unpack, dtype, slice, part)) {
         const CellHeader header{static_cast<uint32_t>(part.tensor), cell++,
                                 static_cast<uint32_t>(list.size())};
         if (list.empty()) continue;

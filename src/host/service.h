@@ -9,6 +9,7 @@
 //
 //   service.h, shared_version.h  The service: its connections, and the version that they share
 //   client.h, slice_update.h     A rank's side: asking for a version, and writing it
+//   packed_changes.h             The form in which the service keeps a version's changes
 //   slice.h                      Slices, their changes and their CRCs
 //   connection.h, messages.h     What passes between the two
 namespace pulse::host {

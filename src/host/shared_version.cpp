@@ -1,5 +1,7 @@
 #include "host/shared_version.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/fail.h"
@@ -57,7 +59,20 @@ class SharedVersion::StoreTurn {
 
 bool SharedVersion::Staged::builds_on(const std::optional<VersionId>& held) const {
   const std::optional<Position>& from = update.impl().from;
-  return from && decoded().changes && held == VersionId::of(*from);
+  return from && changes && held == VersionId::of(*from);
+}
+
+void SharedVersion::Staged::pack(unsigned threads) {
+  close_groups();
+  const std::unique_ptr<StagedChanges> lists =
+      std::move(update.impl().contents->version.staged->decoded.changes);
+  if (lists) changes.emplace(*lists, decoded().layout(), threads);
+}
+
+void SharedVersion::Staged::close_groups() const {
+  if (decoded().replay != nullptr) decoded().replay->close_groups();
+  // The heap would otherwise keep what the groups and the download's threads had.
+  ::malloc_trim(0);
 }
 
 SharedVersion::SharedVersion(const Stream& stream, SubscriberOptions options, Seconds lease_time)
@@ -104,8 +119,8 @@ std::optional<Description> SharedVersion::describe(uint64_t version, const Cance
 bool SharedVersion::suits(const Rank& rank, const StageRequest& request) const {
   if (!staged_) return false;
   if (staged_->mirror != nullptr) return has_all(staged_->mirrored, rank.tensors);
-  return request.needs_no_mirror && (staged_->builds_on(request.held) ||
-                                     !staged_->decoded().changes || request.held == staged_->id());
+  return request.needs_no_mirror &&
+         (staged_->builds_on(request.held) || !staged_->changes || request.held == staged_->id());
 }
 
 SteadyTime SharedVersion::last_lease_end() const {
@@ -175,6 +190,7 @@ const SharedVersion::Staged* SharedVersion::stage(Rank& rank, const StageRequest
       if (!next) next = stage_mirrored(manifest->version, std::move(tensors), cancel);
       if (!next) return nullptr;
       next->tensors_digest = tensors_digest(next->decoded().layout());
+      next->pack(mirrored_.impl().options().reader.threads);
     }
     if (next->mirror != nullptr) mirrored_tensors_ = next->mirrored;
     next->warnings = std::exchange(warnings_, {});
@@ -192,7 +208,7 @@ std::optional<SharedVersion::Staged> SharedVersion::stage_mirrored(uint64_t vers
   std::optional<Update> update = subscriber.stage({version}, kTryTime, nullptr, cancel);
   if (!update) return std::nullopt;
   update->commit();
-  return Staged{*std::move(update), {}, subscriber.mirror(), std::move(tensors), {}};
+  return Staged{*std::move(update), {}, subscriber.mirror(), std::move(tensors), {}, {}};
 }
 
 // Empty if a patch needs the old weights, or the stream has no CRCs for the ranks to check against.
@@ -216,7 +232,7 @@ std::optional<SharedVersion::Staged> SharedVersion::stage_without_mirror(
     std::optional<Update> update = subscriber.stage({version.version}, kTryTime, nullptr, cancel);
     if (!update || !update->impl().listed_crcs) return std::nullopt;
     update->commit();
-    return Staged{*std::move(update), {}, nullptr, {}, {}};
+    return Staged{*std::move(update), {}, nullptr, {}, {}, {}};
   } catch (const Error& error) {
     if (error.code() != Code::kUnsupported) throw;
     return std::nullopt;
@@ -236,6 +252,8 @@ void SharedVersion::let_expire(Rank& rank) {
 bool SharedVersion::release(Rank& rank) {
   const Lock lock(mutex_);
   rank.lease_end = {};
+  // Without a mirror, ranks read a whole version through its replay.
+  if (staged_ && !staged_->changes && last_lease_end() <= now()) staged_->close_groups();
   changed_.notify_all();
   return !rank.given.expired();
 }

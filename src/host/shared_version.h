@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "host/messages.h"
+#include "host/packed_changes.h"
 #include "receive/subscriber.h"
 
 namespace pulse::host {
@@ -22,9 +23,14 @@ class SharedVersion {
     const Mirror* mirror = nullptr;
     std::set<std::string> mirrored;  // The tensors that were asked of the mirror.
     std::vector<std::string> warnings;
+    std::optional<PackedChanges> changes;  // In place of the update's. Empty if it is all whole.
 
     [[nodiscard]] const Decoded& decoded() const { return update.impl().decoded(); }
     [[nodiscard]] VersionId id() const { return VersionId::of(update.impl().position); }
+    // Replaces the update's lists of changes with `changes`.
+    void pack(unsigned threads);
+    // Frees what reading the update has cached.
+    void close_groups() const;
     // Whether its lists of changes start from `held`.
     [[nodiscard]] bool builds_on(const std::optional<VersionId>& held) const;
   };

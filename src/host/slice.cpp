@@ -118,20 +118,18 @@ ByteView SlicedTensors::read(size_t slice, uint64_t offset, MutableByteView scra
   return scratch;
 }
 
-std::vector<Bytes> changes_in_slice(const StagedChanges& changes, Dtype dtype, const Slice& slice,
+std::vector<Bytes> changes_in_slice(const ListOfCell& list_of, Dtype dtype, const Slice& slice,
                                     const Range& part) {
   std::vector<ByteWriter> lists((part.size() + kCellBytes - 1) / kCellBytes);
-  const Range source{slice.tensor, slice.to_tensor(part.begin) / kCellBytes * kCellBytes,
-                     slice.to_tensor(part.end - 1) + 1};
-  StagedChanges::Reader reader(changes);
+  const uint64_t first = slice.to_tensor(part.begin) / kCellBytes * kCellBytes;
+  const uint64_t last = slice.to_tensor(part.end - 1);
   codec::with_lane_type(lane_format(dtype).bytes, [&]<typename Lane>(Lane) {
     using Change = cuda::Change<Lane>;
-    for (const StagedChanges::Cell& cell : changes.cells(source)) {
-      const ByteView list = reader.list(cell).bytes();
+    for (uint64_t cell = first; cell <= last; cell += kCellBytes) {
+      const ByteView list = list_of({slice.tensor, cell, cell + kCellBytes});
       for (size_t i = 0; i < list.size(); i += sizeof(Change)) {
         auto change = load<Change>(&list[i]);
-        const std::optional<uint64_t> at =
-            slice.from_tensor(cell.range.begin + change.lane * sizeof(Lane));
+        const std::optional<uint64_t> at = slice.from_tensor(cell + change.lane * sizeof(Lane));
         if (!at || *at < part.begin || *at >= part.end) continue;
         change.lane = *at % kCellBytes / sizeof(Lane);
         lists[(*at - part.begin) / kCellBytes].fixed(change);

@@ -46,9 +46,12 @@ class SlicedTensors final : public Tensors {
   std::span<const Slice> slices_;
 };
 
-// The changes to the bytes `part` of a slice, as one list in the form of ChangeArray for each of
-// its cells. `part` starts at the edge of a cell.
-std::vector<Bytes> changes_in_slice(const StagedChanges& changes, Dtype dtype, const Slice& slice,
+// Gives the changes to a cell of a tensor in the form of ChangeArray, to last until the next call.
+using ListOfCell = std::function<ByteView(const Range& cell)>;
+
+// The changes to the bytes `part` of a slice, as one such list for each of its cells. `part` starts
+// at the edge of a cell.
+std::vector<Bytes> changes_in_slice(const ListOfCell& list_of, Dtype dtype, const Slice& slice,
                                     const Range& part);
 
 // Each slice's share of its tensor's CRC, read from `held`, whose tensor i has slice i's bytes. If

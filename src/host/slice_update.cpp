@@ -6,6 +6,8 @@
 namespace pulse::host {
 namespace {
 
+constexpr uint64_t kListBlockBytes = 16 * kMiB;
+
 void check_fit(const RankSlices& all, std::span<const size_t> slices, const LiveModel& memory) {
   bool fits = slices.size() == memory.tensors().size();
   for (size_t i = 0; fits && i < slices.size(); ++i) {
@@ -124,11 +126,20 @@ std::unique_ptr<StagedChanges> SliceUpdate::fetch_changes() {
   std::vector<Update::Change> kinds;
   for (const size_t slice : target_->slices()) kinds.push_back(grant_.kinds.at(slice));
   lists_.clear();
+  std::vector<MutableByteView> messages;
   if (std::ranges::count(kinds, Update::Change::kSparse) != 0) {
-    lists_ = client_->changes(target_->slices());
+    MutableByteView room;
+    client_->changes(target_->slices(), [&](ByteView message) {
+      if (message.size() > room.size()) {
+        const uint64_t bytes = std::max<uint64_t>(message.size(), kListBlockBytes);
+        room = lists_.emplace_back(Pages::anonymous(bytes)).bytes();
+      }
+      std::ranges::copy(message, room.begin());
+      messages.push_back(std::exchange(room, room.subspan(message.size())).first(message.size()));
+    });
   }
   std::vector<StagedChanges::Cell> cells;
-  for (Bytes& message : lists_) {
+  for (const MutableByteView message : messages) {
     ByteReader in(message, "the host's changes");
     while (in.remaining() != 0) {
       const auto header = in.fixed<CellHeader>();

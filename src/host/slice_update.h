@@ -65,7 +65,7 @@ class SliceUpdate {
 
   std::shared_ptr<const SliceTarget> target_;
   std::unique_ptr<TargetWeights> weights_;
-  std::vector<Bytes> lists_;
+  std::vector<Pages> lists_;  // Not on the heap, which would keep the memory between updates.
   Decoded decoded_;
   std::optional<ModelWriter> checked_writer_;  // With a mirror.
   std::optional<ScatterPlan> scatter_;         // Without.

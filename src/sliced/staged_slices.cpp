@@ -48,8 +48,13 @@ StagedSlices::StagedSlices(SlicedModel model, const Decoded& mirror, const RunOp
   }
   std::mutex mutex;
   for_each_piece(sparse, 4 * kPieceBytes, run, "", [&](unsigned, const Range& piece) {
-    std::vector<Bytes> lists = changes_in_slice(*mirror.changes, dtype_of(piece.tensor),
-                                                placed_.slices[piece.tensor], piece);
+    StagedChanges::Reader reader(*mirror.changes);
+    const auto list_of = [&](const Range& cell) {
+      const std::span<const StagedChanges::Cell> found = mirror.changes->cells(cell);
+      return found.empty() ? ByteView() : reader.list(found[0]).bytes();
+    };
+    std::vector<Bytes> lists =
+        changes_in_slice(list_of, dtype_of(piece.tensor), placed_.slices[piece.tensor], piece);
     const std::lock_guard lock(mutex);
     for (size_t i = 0; i < lists.size(); ++i) {
       const uint64_t begin = piece.begin + i * kCellBytes;

@@ -1,6 +1,7 @@
 #include <rapidcheck/gtest.h>
 
 #include "codec/crc64.h"
+#include "host/packed_changes.h"
 #include "host/slice.h"
 #include "support/gpus.h"
 
@@ -90,6 +91,42 @@ TEST(HostSlice, SharesOfSlicesThatCoverATensorGiveItsCrc) {
     placed.byte(2, 100) ^= 1;
     EXPECT_NE(joined(), codec::crc64(tensor.data));
   }
+}
+
+RC_GTEST_PROP(PackedChanges, GivesBackAnyListInTheOrderOfItsLanes, ()) {
+  const Dtype dtype = *rc::gen::element(Dtype::kU8, Dtype::kBF16, Dtype::kF32);
+  const uint32_t lanes = kCellBytes / element_bytes(dtype);
+  // Gaps about the one that takes a second byte, long ones, and the cell's last lane.
+  auto sorted = *rc::gen::unique<std::vector<uint32_t>>(
+      rc::gen::oneOf(rc::gen::element<uint32_t>(0, 254, 255, 256, 510, 765, lanes - 1),
+                     rc::gen::resize(100, rc::gen::inRange<uint32_t>(0, lanes))));
+  const std::vector<uint32_t> unsorted = sorted;
+  std::ranges::sort(sorted);
+  const Bytes before = random_tensor({"w", dtype, {lanes}}, 1).data;
+  RC_PRE(!sorted.empty());
+  std::vector<uint32_t> values;
+  for (const uint32_t lane : unsorted) values.push_back(lane * 2654435761U);
+  Bytes list(ChangeArray::bytes_for(dtype, sorted.size()));
+  ChangeArray(dtype, list.data(), sorted.size()).fill(unsorted, values, before.data());
+  const LayoutPtr layout = standard_layout({{"w", dtype, {2 * uint64_t{lanes}}}}, {}, {});
+  const Range second{0, kCellBytes, 2 * kCellBytes};
+  const StagedChanges staged(layout, {Update::Change::kSparse},
+                             {{second, static_cast<uint32_t>(sorted.size()), list.data()}});
+
+  const PackedChanges packed(staged, *layout, 1);
+  Scratch scratch;
+  RC_ASSERT(packed.unpack({0, 0, kCellBytes}, scratch).empty());
+  Bytes unpacked = bytes_of(packed.unpack(second, scratch));
+  RC_ASSERT(unpacked.size() == list.size());
+  const ChangeArray found(dtype, unpacked.data(), sorted.size());
+  SparseChanges changes;
+  found.append_to(changes, 0);
+  RC_ASSERT(std::ranges::equal(changes.indices, sorted));
+  Bytes expected = before;
+  Bytes written = before;
+  ChangeArray(dtype, list.data(), sorted.size()).scatter(expected.data());
+  RC_ASSERT(found.scatter(written.data()));  // So it has the old values too.
+  RC_ASSERT(written == expected);
 }
 
 }  // namespace
