@@ -6,10 +6,8 @@ namespace pulse::host {
 namespace {
 
 template <typename T>
-Bytes encode_plain(const T& value) {
-  ByteWriter out;
-  out.fixed(value);
-  return out.take();
+ByteView plain_bytes(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof(value)};
 }
 
 Bytes request_of(Call call, ByteView argument) {
@@ -47,10 +45,8 @@ bool Client::ask(Call call) {
 }
 
 std::optional<Description> Client::describe(uint64_t version) {
-  ByteWriter out;
-  out.varint(version);
   const std::scoped_lock lock(mutex_);
-  const Bytes reply = call(Call::kDescribe, out.view());
+  const Bytes reply = call(Call::kDescribe, plain_bytes(version));
   return reply.empty() ? std::nullopt : std::optional(Description::decode(reply));
 }
 
@@ -67,7 +63,7 @@ void Client::want(const Description& version, std::vector<Slice> slices,
 
 std::optional<std::pair<Grant, MirrorFiles>> Client::stage(const StageRequest& request) {
   const std::scoped_lock lock(mutex_);
-  const Bytes reply = call(Call::kStage, encode_plain(request));
+  const Bytes reply = call(Call::kStage, plain_bytes(request));
   if (reply.empty()) return std::nullopt;
   Grant grant = Grant::decode(reply);
   std::vector<std::optional<File>> received(grant.facts.files);
@@ -94,8 +90,7 @@ void Client::changes(const std::vector<size_t>& slices,
 
 void Client::read(size_t slice, uint64_t offset, MutableByteView out) {
   const std::scoped_lock lock(mutex_);
-  const Range range{slice, offset, offset + out.size()};
-  connection_.send(request_of(Call::kRead, encode_plain(range)));
+  connection_.send(request_of(Call::kRead, plain_bytes(Range{slice, offset, offset + out.size()})));
   connection_.receive_into(out);
 }
 

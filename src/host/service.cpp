@@ -66,7 +66,8 @@ class RankSession {
   void answer(Call call, ByteReader& in) {
     switch (call) {
       case Call::kDescribe: {
-        const std::optional<Description> found = shared_.describe(in.varint(), run_.cancel);
+        const std::optional<Description> found =
+            shared_.describe(in.fixed<uint64_t>(), run_.cancel);
         return connection_.send(found ? found->encode() : Bytes());
       }
       case Call::kWant:
@@ -134,17 +135,19 @@ class RankSession {
   // Fills in the slices' places and CRCs, and returns the files that the places refer to.
   std::vector<const File*> describe_mirror(const StagedVersion& staged, Grant& grant) const {
     std::vector<const File*> files;
-    std::vector<Range> ranges;
+    std::vector<Range> parts;  // Of tensors. A whole one has its CRC already.
     const Layout& layout = staged.decoded().layout();
     for (const Slice& slice : wish_.slices) {
       const Mirror::Slot& slot = staged.mirror->slots().at(layout.tensors()[slice.tensor].name);
       const size_t file = std::ranges::find(files, slot.file()) - files.begin();
       if (file == files.size()) files.push_back(slot.file());
       grant.places.push_back({file, slot.offset});
-      ranges.push_back({ranges.size(), 0, slice.bytes()});
+      if (slice.bytes() < slot.size()) parts.push_back({grant.crcs.size(), 0, slice.bytes()});
+      grant.crcs.push_back(slot.crc);
     }
     const SlicedTensors sliced(*staged.decoded().weights, wish_.slices);
-    grant.crcs = read_range_crcs(sliced, ranges, ranges.size(), run_);
+    const std::vector<uint64_t> crcs = read_range_crcs(sliced, parts, grant.crcs.size(), run_);
+    for (const Range& part : parts) grant.crcs[part.tensor] = crcs[part.tensor];
     return files;
   }
 
