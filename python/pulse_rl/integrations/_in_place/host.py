@@ -15,6 +15,8 @@ from pulse_rl._errors import InvalidArgumentError, LocalIOError
 from pulse_rl._options import check_counts, key_files, reader_options
 
 _LINGER_SECONDS = 600.0
+# These decide which server a location means, and with what rights.
+_STORE_VARIABLES = ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_", "PULSE_GCS_", "PULSE_HF_")
 _CONNECT_TRIES = 1000
 _SERVICE_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -72,7 +74,7 @@ def _address(source: Source) -> str:
         source.stream_id,
         source.accept_new_stream,
         source.mirror and os.path.realpath(source.mirror),
-        sorted(item for item in os.environ.items() if item[0].startswith("AWS_")),
+        sorted(item for item in os.environ.items() if item[0].startswith(_STORE_VARIABLES)),
     ]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     return f"\0pulse-host-{os.geteuid()}-{digest[:32]}"
