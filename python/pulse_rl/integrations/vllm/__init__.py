@@ -42,6 +42,10 @@ def pulse_status(worker: Any) -> dict[str, Any]:
 
 def pulse_call(worker: Any, call: str, request: str = "{}") -> dict[str, Any]:
     """For a follower's `collective_rpc`: one call of `RankUpdater`, with its request as JSON."""
+    if call == "pull":  # Of an adapter, which vLLM then loads from a folder by itself.
+        from pulse_rl.integrations.vllm._adapter_sync import pull_status
+
+        return pull_status(json.loads(request))
     config = worker.vllm_config.weight_transfer_config
     if config is not None and config.backend == BACKEND:
         return dict(worker.weight_transfer_engine.call(call, json.loads(request)))
