@@ -23,13 +23,15 @@ std::vector<std::string> read_strings(ByteReader& in) {
 auto plain_fields_of(auto& arrival) {
   auto& info = arrival.info;
   return std::tie(info.version, info.step, info.time, info.full, info.codec, info.bytes,
-                  info.counts, info.retention, arrival.anchor, arrival.from_seed, arrival.repaired,
-                  arrival.patches, arrival.downloaded_bytes, arrival.plan, arrival.download,
-                  arrival.apply, arrival.commit, arrival.lag);
+                  info.counts, info.retention, info.non_finite, info.reverts_to, info.on_base,
+                  arrival.anchor, arrival.from_seed, arrival.repaired, arrival.patches,
+                  arrival.downloaded_bytes, arrival.plan, arrival.download, arrival.apply,
+                  arrival.commit, arrival.lag);
 }
 
 auto texts_of(auto& info) {
-  return std::array{&info.stream_id, &info.writer, &info.digest, &info.sha256, &info.signer};
+  return std::array{&info.stream_id, &info.writer, &info.digest,
+                    &info.sha256,    &info.signer, &info.base};
 }
 
 void write_arrival(ByteWriter& out, const Arrival& arrival) {

@@ -137,9 +137,8 @@ class Follower:
         elif folder is not None:
             self._delivery = FolderDelivery(open_puller, folder, server_folder, model)
         else:
-            location = os.fspath(stream)
             source = {
-                "stream": location if "://" in location else _absolute(location),
+                "stream": _absolute(stream),
                 "trust": keys,
                 "stream_id": wanted_id(stream_id),
                 "mirror": mirror and _absolute(mirror),
@@ -342,5 +341,6 @@ def _check_folder(folder: PathLike, status_file: PathLike | None) -> None:
 
 
 def _absolute(path: PathLike) -> str:
-    """The server's working folder is not this process's."""
-    return str(Path(path).absolute())
+    """The server's working folder is not this process's. A URL is left as it is."""
+    location = os.fspath(path)
+    return location if "://" in location else str(Path(location).absolute())
