@@ -98,3 +98,14 @@ def test_a_stop_during_an_update_never_serves_half_of_it(command, engine, policy
         subprocess.run([*command, "--once"], check=True)
     assert engine.holds(policy.weights)
     assert engine.rollout() == ("1", False)
+
+
+def test_neither_it_nor_a_hosts_service_imports_numpy(command, policy):
+    """That would double the memory that each starts with."""
+    policy.step()
+    service = [sys.executable, "-c", "import pulse_rl.integrations._in_place.host_service"]
+    for python, *arguments in ([*command, "--once"], service):
+        imports = subprocess.run(
+            [python, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
+        ).stderr
+        assert "pulse_rl._core" in imports and "numpy" not in imports
