@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from pulse_rl import _core
-from pulse_rl._errors import CorruptError, LocalIOError, NotFoundError
+from pulse_rl._errors import CorruptError, InvalidArgumentError, LocalIOError, NotFoundError
 
+_MAX_BYTES = 1 << 30  # Its text and its values take several times as much memory.
+_CHUNK_BYTES = 16 << 20
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files keep their byte-order marks.
 
 
@@ -19,7 +21,7 @@ def read_json_values(
     path: Path, *, may_be_cut: Callable[[], bool] | None = None
 ) -> Iterator[tuple[int, Any]]:
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        data = _read(path)
     except FileNotFoundError:
         _core.refuse_url(path)
         raise NotFoundError(f"there is no file {path}") from None
@@ -30,7 +32,7 @@ def read_json_values(
 
 
 def parse_json_values(
-    data: bytes, name: str, *, may_be_cut: Callable[[], bool] | None = None
+    data: bytes | bytearray, name: str, *, may_be_cut: Callable[[], bool] | None = None
 ) -> Iterator[tuple[int, Any]]:
     """Yields each value after the number of its first line.
 
@@ -48,7 +50,7 @@ def parse_json_values(
             first_line, _, rest = text[start:].partition("\n")
             if not rest.strip() and may_be_cut and may_be_cut():
                 return
-            reason = str(error)
+            reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
             if isinstance(error, json.JSONDecodeError):
                 spans_lines = first_line.rstrip().endswith(("{", "["))
                 if error.lineno > line and not spans_lines:
@@ -62,7 +64,20 @@ def parse_json_values(
         yield line, value
 
 
-def _decode(data: bytes, name: str, *, is_whole: bool) -> str:
+def _read(path: Path) -> bytearray:
+    """The size of a pipe, or of what a `.gz` file holds, shows only as it is read."""
+    data = bytearray()
+    size = path.stat().st_size
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        while size <= _MAX_BYTES and (chunk := file.read(_CHUNK_BYTES)):
+            data += chunk
+            size = max(size, len(data))
+    if size > _MAX_BYTES:
+        raise InvalidArgumentError(f"{path} holds over 1 GiB, which is the most for a JSON file")
+    return data
+
+
+def _decode(data: bytes | bytearray, name: str, *, is_whole: bool) -> str:
     encoding = json.detect_encoding(data)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)

@@ -88,7 +88,11 @@ def test_the_roles_records_are_read_and_their_rollouts_pass_again(copy):
     policy = Policy(config.model_name_or_path(), served, trainable=False)
     sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
     checker = Checker(settings.validator, settings.tolerances, lambda _: sampler)
-    assert checker.verdict_on(Download(window, worker, len(body), body), check_all=True) == stored
+    again = checker.check(Download(window, worker, len(body), body)).verdict
+    assert (again.sha256, again.accepted, again.rejected) == (stored.sha256, 16, 0)
+    assert [(g.group, g.rewards, g.correct) for g in again.groups] == [
+        (g.group, g.rewards, g.correct) for g in stored.groups
+    ]
     assert (stored.accepted, stored.rejected) == (16, 0)
 
     scores = bucket.read(Scores, layout.scores(validator), [validator])

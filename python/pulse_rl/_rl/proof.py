@@ -22,10 +22,12 @@ __all__ = [
     "PROOF_BYTES_PER_TOKEN",
     "PROOF_VERSION",
     "Claim",
+    "Passed",
     "Rejection",
     "Tolerances",
     "check_group",
     "check_text",
+    "logprobs_agree",
     "make_proof",
 ]
 
@@ -63,6 +65,11 @@ class Errors(NamedTuple):
     draws: Values
 
 
+class Passed(NamedTuple):
+    logprobs: Values  # The validator's own.
+    errors: Errors
+
+
 def make_proof(hidden: Tensor, tokens: Tokens, key: bytes) -> bytes:
     """`hidden` has a row for each token: the last hidden state, whose logits gave that token."""
     if hidden.dim() != 2 or len(hidden) != len(tokens):
@@ -74,18 +81,21 @@ def make_proof(hidden: Tensor, tokens: Tokens, key: bytes) -> bytes:
 
 def check_group(
     sampler: Sampler, prompt: Tokens, claims: Sequence[Claim], tolerances: Tolerances | None = None
-) -> list[Rejection | None]:
-    """For each claim, why `sampler` cannot have given it for `prompt`, or None if it can."""
-    rejections = [check_text(sampler, claim) for claim in claims]
+) -> list[Rejection | Passed]:
+    """For each claim, why `sampler` cannot have given it for `prompt`, unless it can."""
+    findings: dict[int, Rejection | Passed] = {
+        i: rejection for i, claim in enumerate(claims) if (rejection := check_text(sampler, claim))
+    }
     # Responses of one length share a batch without padding.
-    readable = [i for i, rejection in enumerate(rejections) if rejection is None]
+    readable = [i for i in range(len(claims)) if i not in findings]
     readable.sort(key=lambda i: len(claims[i].tokens))
     temperature = sampler.settings.temperature
     replays = replay(sampler.model, prompt, [claims[i].tokens for i in readable], temperature)
     for i, replayed in zip(readable, replays, strict=True):
         errors = measure(claims[i], replayed)
-        rejections[i] = next(find_rejections(errors, tolerances or Tolerances(), temperature), None)
-    return rejections
+        rejections = find_rejections(errors, tolerances or Tolerances(), temperature)
+        findings[i] = next(rejections, None) or Passed(replayed.logprobs, errors)
+    return [findings[i] for i in range(len(claims))]
 
 
 def check_text(sampler: Sampler, claim: Claim) -> Rejection | None:
@@ -118,6 +128,15 @@ def find_rejections(errors: Errors, limits: Tolerances, temperature: float) -> I
         yield Rejection("logprobs", f"the log-probabilities are not the model's {excess}")
     if excess := _excess(errors.draws, gain * limits.draws_drift, gain * limits.draws_burst):
         yield Rejection("draws", f"the text is not what the assigned draws select {excess}")
+
+
+def logprobs_agree(
+    first: Sequence[float], second: Sequence[float], limits: Tolerances, temperature: float
+) -> bool:
+    """Whether two validators can both have found a worker's within `limits` of their own."""
+    halfway = np.abs(np.subtract(first, second)) / 2
+    none = np.zeros_like(halfway)
+    return not any(find_rejections(Errors(none, halfway, none), limits, temperature))
 
 
 def _form_problem(sampler: Sampler, claim: Claim) -> str | None:

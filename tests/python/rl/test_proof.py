@@ -64,8 +64,8 @@ def rescored(sampler, claims):
 
 
 def failed(sampler, claims, tolerances=None):
-    rejections = check_group(sampler, sampler.prompt_tokens(PROBLEM), claims, tolerances)
-    return [rejection and rejection.check for rejection in rejections]
+    findings = check_group(sampler, sampler.prompt_tokens(PROBLEM), claims, tolerances)
+    return [getattr(finding, "check", None) for finding in findings]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import difflib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
@@ -20,6 +20,8 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Config:
     @property
     def trainer_key_file(self) -> Path:
         return self.path(self.settings.keys.trainer)
+
+    @property
+    def trainer_state(self) -> Path:
+        return self.path(self.settings.state) / "trainer"
 
     def model_name_or_path(self) -> str:
         return self._path_or_name(self.settings.model.name)
@@ -93,6 +99,14 @@ class Config:
         return str(self.path(text)) if self.path(text).exists() else text
 
 
+def matching_key(start: str, keys: Iterable[str]) -> str:
+    """The one worker whose key starts so."""
+    found = {key for key in keys if key.startswith(start.lower())}
+    if len(found) != 1:
+        raise InvalidArgumentError(f"{len(found)} workers have a key that starts with {start!r}")
+    return found.pop()
+
+
 def load_config(file: Path) -> Config:
     written = read_toml(file)
     try:
@@ -110,6 +124,8 @@ def _check_keys(kind: Any, table: dict[str, Any], prefix: str) -> None:
     """For a mistyped key or choice, says what was probably meant, which `parse` cannot."""
     known = {spec.name: spec for spec in fields(kind)}
     for name, value in table.items():
+        if prefix + name in ("validator.sample", "validator.probation"):
+            raise SettingError(prefix + name, "must be deleted: validators now check every group")
         if name not in known:
             raise SettingError(prefix + name, f"is not a known key; {_hint(name, list(known))}")
         check_choice(known[name], value, prefix)
@@ -136,7 +152,10 @@ def _hint(name: str, known: list[str]) -> str:
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        data = file.read_bytes()
+        with file.open("rb") as opened:
+            data = opened.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise InvalidArgumentError(f"{file} is over 1 MiB, so it is not a run's TOML file")
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None

@@ -31,6 +31,11 @@ def short_key(key: str) -> str:
     return key[:8]
 
 
+def printable(text: str) -> str:
+    """One line, in which a worker's or a model's text cannot control the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _mean(value: float | None, digits: int) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 WINDOWS = "windows/"
 _WINDOW = re.compile(r"windows/([0-9]{12})\.json")
 _VERDICT_OR_COPY = re.compile(
-    r"validators/[0-9a-f]{64}/(?:verdicts|accepted)/([0-9]{12})/([0-9a-f]{64})\b.*"
+    r"validators/[0-9a-f]{64}/(?:verdicts|accepted|logprobs)/([0-9]{12})/([0-9a-f]{64})\b.*"
 )
 
 
@@ -41,6 +41,10 @@ def accepted(key: str, upload_id: UploadId, sha256: str) -> str:
     return f"{validator(key)}accepted/{upload_id.window:012}/{upload_id.worker}-{sha256}"
 
 
+def logprobs(key: str, upload_id: UploadId, sha256: str) -> str:
+    return f"{validator(key)}logprobs/{upload_id.window:012}/{upload_id.worker}-{sha256}"
+
+
 def scores(key: str) -> str:
     return f"{validator(key)}scores.json"
 
@@ -50,6 +54,6 @@ def window_numbers(keys: list[str]) -> list[int]:
 
 
 def upload_id_of(key: str) -> UploadId | None:
-    """The upload that a verdict, or a validator's copy, is about. None for any other key."""
+    """The upload that an object of a validator's is about. None for any other key."""
     found = _VERDICT_OR_COPY.fullmatch(key)
     return UploadId(int(found[1]), found[2]) if found else None

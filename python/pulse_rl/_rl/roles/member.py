@@ -25,6 +25,7 @@ _SET_BY_THE_TRAINER = (
     ("sampling", "max_new_tokens"),
     ("sampling", "temperature"),
     ("windows", "groups"),
+    ("validator", "agreement"),
 )
 _logger = logging.getLogger("pulse_rl")
 

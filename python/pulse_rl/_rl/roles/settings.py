@@ -33,7 +33,7 @@ class NamedModel(ModelSettings):
 
 @dataclass(frozen=True)
 class CappedGrpo(GrpoSettings):
-    """Caps the ratio, or one false log-probability that went unchecked would dominate a step."""
+    """Caps the ratio, or one token of a stale rollout could dominate a step."""
 
     max_ratio: float | None = setting(
         10.0, "a token with a higher ratio gives no gradient", above=1
@@ -74,14 +74,20 @@ class WorkerSettings(Settings):
 
 @dataclass(frozen=True)
 class ValidatorSettings(Settings):
-    sample: float = setting(0.25, "the share of groups that go through the model", above=0)
-    probation: int = setting(3, "clean uploads in a row before sampling starts", at_least=0)
+    agreement: int = setting(1, "how many validators must accept a group", at_least=1)
+    patience: float = setting(60.0, "seconds before one checks another's upload", at_least=0)
     forgive: float = setting(0.01, "the share of rollouts that may fail", at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class SuspensionSettings(Settings):
+    failures: int = setting(3, "rejected uploads that suspend a key; 0 for never", at_least=0)
+    uploads: int = setting(16, "among this many of its latest", at_least=1, below=257)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sample > 1:
-            raise SettingError("sample", f"must be at most 1, not {self.sample}")
+        if self.failures > self.uploads:
+            raise SettingError("failures", f"must be at most uploads, so {self.uploads}")
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,7 @@ class RunSettings:
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     worker: WorkerSettings = field(default_factory=WorkerSettings)
     validator: ValidatorSettings = field(default_factory=ValidatorSettings)
+    suspension: SuspensionSettings = field(default_factory=SuspensionSettings)
     tolerances: Tolerances = field(default_factory=Tolerances)
 
     def __post_init__(self) -> None:

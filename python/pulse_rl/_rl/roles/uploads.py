@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pulse_rl import _core
 from pulse_rl._errors import CorruptError, UnsupportedError, UntrustedError
@@ -58,7 +59,7 @@ def pack(window: Window, groups: Sequence[Sequence[Response]], key: _core.Signin
         [
             np.array([len(r.tokens) for r in responses], "<u4").tobytes(),
             *(np.array(r.tokens, "<u4").tobytes() for r in responses),
-            *(np.array(r.logprobs, "<f4").tobytes() for r in responses),
+            pack_logprobs(r.logprobs for r in responses),
             *(r.proof for r in responses),
         ]
     )
@@ -90,6 +91,19 @@ def unpack(body: bytes, window: Window, worker: str) -> list[list[Response]]:
     responses = _read_arrays(arrays, window.rules)
     size = window.rules.rollouts
     return [responses[first : first + size] for first in range(0, len(responses), size)]
+
+
+def pack_logprobs(rollouts: Iterable[ArrayLike]) -> bytes:
+    return b"".join(np.asarray(logprobs, "<f4").tobytes() for logprobs in rollouts)
+
+
+def unpack_logprobs(body: bytes, lengths: Sequence[int]) -> list[tuple[float, ...]]:
+    if len(body) != 4 * sum(lengths):
+        raise Rejected("malformed", f"it has {len(body)} bytes for {sum(lengths)} tokens")
+    values = np.frombuffer(body, "<f4")
+    if not (np.isfinite(values) & (values <= 0)).all():
+        raise Rejected("malformed", "it holds a number that is no log-probability")
+    return [tuple(part.tolist()) for part in np.split(values, np.cumsum(lengths)[:-1])]
 
 
 def sha256(data: bytes) -> str:

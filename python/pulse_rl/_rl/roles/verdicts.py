@@ -31,6 +31,7 @@ class Verdict:
     reason: str = ""  # Empty if nothing was rejected.
     detail: str = ""
     groups: tuple[GroupRewards, ...] = ()  # Those accepted.
+    logprobs_sha256: str = ""  # Of the validator's own log-probabilities for those groups.
 
     @property
     def upload_id(self) -> layout.UploadId:

@@ -6,7 +6,7 @@ The trainer opens and signs windows, and the other roles read them through a `Wi
 import hashlib
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pulse_rl._errors import CorruptError, StreamReplacedError, UntrustedError
@@ -28,6 +28,7 @@ class Rules:
     max_new_tokens: int
     temperature: float
     proof: int  # Its version.
+    agreement: int = 1  # How many validators must accept a group.
 
 
 class Assignment(NamedTuple):
@@ -50,6 +51,7 @@ class Window:
     validators: tuple[str, ...]  # Those that the trainer trusts.
     nonce: str  # Drawn after the workers are chosen, so no key can be made to suit it.
     rules: Rules
+    suspended: dict[str, str] = field(default_factory=dict)  # Keys that get no work, and why.
 
     def upload_ids(self) -> list[layout.UploadId]:
         return [layout.UploadId(self.number, worker) for worker in self.workers]
@@ -65,6 +67,12 @@ class Window:
             Assignment((start + stride * (first + group)) % count, self._hash(f"{worker}/{group}"))
             for group in range(groups)
         ]
+
+    def validators_for(self, worker: str) -> tuple[str, ...]:
+        """The first `rules.agreement` check the worker's upload, and the rest may stand in."""
+        start = int.from_bytes(self._hash("validators"), "little") + self.workers.index(worker)
+        first = start % len(self.validators)
+        return self.validators[first:] + self.validators[:first]
 
     def _hash(self, use: str) -> bytes:
         return hashlib.sha256(f"{self.run}/{self.number}/{self.nonce}/{use}".encode()).digest()

@@ -61,6 +61,9 @@ class Worker:
 
     def _is_unanswered(self, window: Window) -> bool:
         name = self.member.name
+        if why := window.suspended.get(name):
+            self._bucket.warn(f"the trainer has suspended this key: {why}; waiting")
+            return False
         if name not in window.workers:
             self._bucket.warn(f"the key {name} is not in the trainer's keys.workers; waiting")
             return False

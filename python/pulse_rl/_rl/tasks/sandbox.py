@@ -123,14 +123,23 @@ class Sandbox:
         prefixes = {Path(prefix).resolve() for prefix in (sys.base_prefix, sys.base_exec_prefix)}
         python_libraries = [prefix / name for prefix in prefixes for name in ("lib", "lib64")]
         visible = dict.fromkeys(map(str, (*_LIBRARIES, *python_libraries, self._python)))
+        packages = [found for path in visible for found in _package_folders(path)]
         # There is no /proc or /dev: root owns their files, even with no capabilities.
         return [
             *(program, "--unshare-all", "--die-with-parent", "--new-session"),
             *("--cap-drop", "ALL", "--hostname", "sandbox"),
             *(*_scratch_size(program), "--tmpfs", "/tmp", "--chdir", "/tmp"),
             *(word for path in visible for word in ("--ro-bind-try", path, path)),
+            *(word for path in packages for word in ("--tmpfs", path, "--remount-ro", path)),
             *("--ro-bind", str(_SANDBOXED), "/pulse/sandboxed", "--remount-ro", "/"),
         ]
+
+
+@functools.cache
+def _package_folders(libraries: str) -> list[str]:
+    """Installed packages lie among the standard library. A link needs no cover: its target has."""
+    found = Path(libraries).glob("python*/*-packages")
+    return [str(p) for p in found if p.is_dir() and not (p.is_symlink() or p.parent.is_symlink())]
 
 
 @functools.cache

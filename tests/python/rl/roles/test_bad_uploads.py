@@ -102,10 +102,10 @@ CHEATS = {
     "another version": ("version", lambda c: c.with_header(version=1)),
     "another digest": ("version", lambda c: c.with_header(digest="0" * 64)),
     "chosen prompts": ("assignment", lambda c: c.with_header(problems=[0, 1, 2, 3])),
-    "a copy, signed anew": ("copy", lambda c: c.body(c.victims_groups)),
-    "one group copied": ("copy", lambda c: c.with_one_group_of(c.victims_groups)),
+    "a copy, signed anew": ("proof", lambda c: c.body(c.victims_groups)),
+    "one group copied": ("proof", lambda c: c.with_one_group_of(c.victims_groups)),
     "one rollout repeated": (
-        "copy",
+        "proof",
         lambda c: c.body([[group[0]] * len(group) for group in c.generate()]),
     ),
     "a token past the last": (
@@ -130,8 +130,6 @@ CHEATS = {
 @pytest.fixture(scope="module")
 def judged(tmp_path_factory, model):
     with Cluster(tmp_path_factory.mktemp("run"), model) as cluster:
-        # So only one group in four goes through the model unless something is suspect.
-        cluster.settings["validator.probation"] = 0
         for name in CHEATS:
             cluster.key_file(f"worker {name}")
         honest = cluster.start("trainer", "validator", "worker")
@@ -156,7 +154,7 @@ def test_it_is_rejected_with_its_reason(judged, name):
 
 def test_it_stops_nobody_and_is_never_trained_on(judged):
     cluster, verdicts = judged
-    assert verdicts["honest"].accepted == 16 and len(verdicts["honest"].checked) == 1
+    assert verdicts["honest"].accepted == 16 and verdicts["honest"].checked == (0, 1, 2, 3)
     lines = cluster.run_windows(3, "trainer", "validator", "worker")
     assert sum(line["rejected"] for line in lines) == 16 * len(CHEATS)
     reasons = {reason for line in lines for reason in line["reasons"]}

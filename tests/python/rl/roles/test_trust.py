@@ -1,7 +1,5 @@
-"""What a validator chooses to check, and whose word the trainer takes."""
+"""What a validator checks, and whose word the trainer takes."""
 
-import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -34,40 +32,53 @@ def answer(cluster):
     return window, worker.generate(window)
 
 
-def verdict_on(cluster, window, groups, check_all=False, **settings):
+def verdict_on(cluster, window, groups, **settings):
     body = pack(window, groups, cluster.key("worker"))
     sampler = cluster.nodes["worker"].member.sampler
     download = Download(window, cluster.public("worker"), len(body), body)
-    return Checker(ValidatorSettings(**settings), Tolerances(), sampler).verdict_on(
-        download, check_all
-    )
+    return Checker(ValidatorSettings(**settings), Tolerances(), sampler).check(download).verdict
 
 
-def test_nothing_that_a_worker_knows_or_writes_decides_the_sample(cluster, answer):
+def test_no_bad_group_reaches_the_trainer_however_long_its_worker_was_honest(cluster):
+    cluster.settings["suspension.failures"] = 0
+    trainer = cluster.start("worker", "validator", "trainer")
+    cluster.run_windows(4)
+    for group in range(4):
+        window = cluster.newest_window()
+        groups = spoiled(cluster.nodes["worker"].generate(window), group, count=1)
+        cluster.upload(window, "worker", pack(window, groups, cluster.key("worker")))
+        assert cluster.run_windows(1, "trainer", "validator")[0]["reasons"] == {"logprobs": 16}
+    assert (trainer.step, len(trainer.buffer)) == (4, 0)
+
+
+def test_the_trainer_uses_the_validators_log_probabilities(cluster, answer):
     window, groups = answer
-    outcomes = Counter()
-    for _ in range(64):
-        random.seed(0)
-        verdict = verdict_on(cluster, window, spoiled(groups, 2))
-        outcomes[verdict.checked, verdict.reason] += 1
-    assert outcomes.keys() == {((0,), ""), ((1,), ""), ((2,), "logprobs"), ((3,), "")}
+    low = [[r._replace(logprobs=tuple(x - 0.28 for x in r.logprobs)) for r in g] for g in groups]
+    cluster.upload(window, "worker", pack(window, low, cluster.key("worker")))
+    assert cluster.verdict_on(window, "worker").accepted == 16
+    assert_buffer_holds(cluster.nodes["trainer"], groups)
 
 
-def test_one_failure_in_many_costs_only_its_group_and_has_all_checked(cluster, answer):
+def assert_buffer_holds(trainer, groups):
+    for drawn, group in wait_until(lambda: trainer.buffer.draw(4)).items():
+        for rollout, true in zip(group.rollouts, groups[drawn.id.group], strict=True):
+            assert rollout.tokens == true.tokens
+            assert rollout.logprobs == pytest.approx(true.logprobs, abs=1e-4)
+
+
+def test_one_failure_in_many_costs_only_its_group(cluster, answer):
     window, groups = answer
     once = spoiled(groups, 2, count=1)
-    verdict = wait_until(
-        lambda: (v := verdict_on(cluster, window, once, forgive=0.1)).rejected and v
-    )
+    verdict = verdict_on(cluster, window, once, forgive=0.1)
     assert (verdict.accepted, verdict.rejected, verdict.checked) == (12, 4, (0, 1, 2, 3))
     assert [one.group for one in verdict.groups] == [0, 1, 3]
-    on_probation = add_up({}, [verdict])[verdict.worker]
-    assert (on_probation.score, on_probation.clean_streak) == (8, 0)
+    score = add_up({}, [verdict])[verdict.worker]
+    assert (score.score, score.clean_streak) == (8, 0)
     twice = spoiled(once, 0, count=1)
-    assert verdict_on(cluster, window, twice, check_all=True, forgive=0.1).accepted == 0
+    assert verdict_on(cluster, window, twice, forgive=0.1).accepted == 0
 
 
-def test_a_false_log_probability_outside_the_sample_cannot_take_over_a_step(cluster, answer):
+def test_a_token_that_was_once_unlikely_cannot_take_over_a_step(cluster, answer):
     _, groups = answer
     learner, prompt = cluster.nodes["trainer"].learner, (2, 3)
     rollouts = [Rollout(response.tokens, response.logprobs) for response in groups[0]]
@@ -89,33 +100,6 @@ def test_the_validator_computes_the_rewards(cluster, answer):
     assert any(map(any, rewards))
 
 
-def test_a_worker_is_checked_in_full_while_it_is_new_and_after_a_rejection(cluster):
-    cluster.settings["validator.probation"] = 2
-    cluster.start("trainer", "validator", "worker")
-    checked = []
-    for turn in range(7):
-        window = cluster.newest_window()
-        if turn == 3:
-            cluster.upload(window, "worker", b"junk")
-        else:
-            assert cluster.nodes["worker"].work()
-        checked.append(len(cluster.verdict_on(window, "worker").checked))
-        cluster.run_windows(1, "trainer")
-    assert checked == [4, 4, 1, 0, 4, 4, 1]
-
-
-def test_a_copy_is_caught_though_the_validator_restarted_in_between(cluster):
-    cluster.settings |= {"validator.probation": 0, "windows.groups": 16}
-    copier = cluster.start("trainer", "validator", "worker", "worker 2")
-    window, victim = cluster.newest_window(), cluster.nodes["worker"]
-    assert victim.work() and cluster.verdict_on(window, "worker").accepted
-    cluster.stop("validator")
-    cluster.start("validator", changes={"validator.sample": 0.01})
-    groups = [*copier.generate(window)[:-1], victim.generate(window)[-1]]
-    cluster.upload(window, "worker 2", pack(window, groups, copier.member.key))
-    assert cluster.verdict_on(window, "worker 2").reason == "copy"
-
-
 def test_a_copy_that_is_judged_first_does_not_cost_the_original(cluster):
     victim = cluster.start("trainer", "validator", "worker 2", "worker")
     window = cluster.newest_window()
@@ -131,39 +115,43 @@ def test_the_trainer_gets_what_was_judged_and_not_what_is_written_later(
     window, groups = answer
     cluster.stop("trainer")
     judged, later = (pack(window, g, cluster.key("worker")) for g in (groups, spoiled(groups, 0)))
-    check = Checker.verdict_on
+    check = Checker.check
 
     def overwrite_and_check(*arguments):
         cluster.upload(window, "worker", later)
         return check(*arguments)
 
-    monkeypatch.setattr(Checker, "verdict_on", overwrite_and_check)
+    monkeypatch.setattr(Checker, "check", overwrite_and_check)
     cluster.upload(window, "worker", judged)
     verdict = cluster.verdict_on(window, "worker")
     assert (verdict.accepted, verdict.sha256) == (16, sha256(judged))
 
-    trainer = cluster.start("trainer")
-    wait_until(lambda: len(trainer.buffer) == 4)
-    for drawn, group in trainer.buffer.draw(4).items():
-        sent = groups[drawn.id.group]
-        assert [rollout.logprobs for rollout in group.rollouts] == [r.logprobs for r in sent]
+    assert_buffer_holds(cluster.start("trainer"), groups)
 
 
-def test_rollouts_that_are_not_those_signed_are_refused(cluster, answer, caplog):
-    window, groups = answer
+@pytest.mark.parametrize("stored", ["accepted", "logprobs"])
+def test_what_is_not_as_its_verdict_signs_is_refused(cluster, answer, caplog, stored):
+    window, _ = answer
     cluster.stop("trainer")
-    assert cluster.nodes["worker"].work()
-    verdict = cluster.verdict_on(window, "worker")
-    key, bucket = (
-        layout.accepted(cluster.public("validator"), verdict.upload_id, verdict.sha256),
-        cluster.bucket(),
-    )
-    bucket.put(key, pack(window, spoiled(groups, 0), cluster.key("worker")))
+    assert cluster.nodes["worker"].work() and cluster.verdict_on(window, "worker").accepted
+    bucket = cluster.bucket()
+    (key,) = bucket.keys(layout.validator(cluster.public("validator")) + f"{stored}/")
+    signed = bucket.get(key, 1 << 20)
+    bucket.put(key, signed[:-4] + bytes(4))
     trainer = cluster.start("trainer")
     wait_until(lambda: "is not what its verdict signs" in caplog.text)
     assert len(trainer.buffer) == 0
-    bucket.put(key, pack(window, groups, cluster.key("worker")))
+    bucket.put(key, signed)
     wait_until(lambda: len(trainer.buffer) == 4)
+
+
+def test_a_verdict_of_the_first_release_admits_nothing(cluster, answer, caplog):
+    window, groups = answer
+    old = replace(verdict_on(cluster, window, groups), checked=(1,), logprobs_sha256="")
+    key = layout.verdict(cluster.public("validator"), old.upload_id)
+    cluster.bucket().put(key, sign(old, cluster.key("validator")))
+    wait_until(lambda: "which did not check every group" in caplog.text)
+    assert len(cluster.nodes["trainer"].buffer) == 0
 
 
 def test_an_untrusted_validator_is_ignored(cluster, caplog):
@@ -190,18 +178,6 @@ def test_an_untrusted_validator_is_ignored(cluster, caplog):
     bucket.remove(layout.verdict(trusted, verdict.upload_id))
     cluster.start("validator")
     cluster.run_until(lambda: trainer.step == 1, "trainer", "validator")
-
-
-def test_a_second_validators_rejection_withdraws_what_is_not_yet_used(cluster):
-    cluster.key_file("validator 2")
-    trainer = cluster.start("worker", "validator", "trainer")
-    window = cluster.newest_window()
-    assert cluster.nodes["worker"].work() and cluster.verdict_on(window, "worker").accepted
-    wait_until(lambda: len(trainer.buffer) == 4)
-    cluster.upload(window, "worker", b"junk")
-    cluster.start("validator 2")
-    assert cluster.verdict_on(window, "worker", "validator 2").reason == "malformed"
-    wait_until(lambda: len(trainer.buffer) == 0)
 
 
 def test_a_window_that_the_trainer_did_not_sign_is_skipped(cluster, answer, caplog):

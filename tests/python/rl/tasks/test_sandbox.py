@@ -154,3 +154,13 @@ def test_an_old_bubblewrap_still_limits_the_scratch_folder(sandbox, bubblewrap, 
     fake_bubblewrap(f'[[ " $* " != *" --size "* ]] && exec {bubblewrap} "$@"')
     assert completes(sandbox, write_files(2, 1 << 20))
     assert not completes(sandbox, write_files(3, 8 << 20))
+
+
+def test_installed_packages_are_hidden(sandbox, no_sandbox):
+    look = (
+        "import glob, site; folders = [*site.getsitepackages(), '/usr/lib/python3/dist-packages']\n"
+        "assert any(glob.glob(folder + '/*') for folder in folders)"
+    )
+    if not completes(no_sandbox, look):
+        pytest.skip("this machine's base Python has no packages")
+    assert not completes(sandbox, look) and not passes_as_a_test(sandbox, look)

@@ -20,6 +20,19 @@ MBPP = {"task_id": 1, "text": "Double it.", "test_list": ["assert twice(2) == 4"
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in MATH)
 
 
+@pytest.mark.parametrize("name", ["task.jsonl", "task.jsonl.gz"])
+def test_a_file_past_the_limit_is_refused(task_from, monkeypatch, name):
+    monkeypatch.setattr("pulse_rl._json_file._MAX_BYTES", 1000)
+    data = (LINES * 20).encode()
+    with pytest.raises(InvalidArgumentError, match="holds over 1 GiB"):
+        task_from("math", gzip.compress(data) if name.endswith(".gz") else data, name)
+
+
+def test_deep_nesting_is_refused_with_its_line(task_from):
+    with pytest.raises(CorruptError, match="line 4: not valid JSON: it is nested too deeply"):
+        task_from("math", (LINES + "[" * 100_000).encode())
+
+
 def test_answers_come_from_the_last_box_of_a_solution(task_from):
     found = {
         (p.prompt.split("\n\n")[0], p.answer, p.subject) for p in task_from("math", MATH).train

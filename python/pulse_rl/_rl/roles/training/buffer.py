@@ -59,6 +59,10 @@ class ReplayBuffer(Generic[_Group]):
             for name in [n for n in self._groups if n[:2] == upload_id and n.group not in keep]:
                 del self._groups[name]
 
+    def withdraw_worker(self, worker: str) -> None:
+        with self._lock:
+            self._groups = {name: g for name, g in self._groups.items() if name.worker != worker}
+
     def advance(self, oldest: int, newest: int) -> None:
         """Evicts the groups of closed windows."""
         with self._lock:

@@ -7,14 +7,17 @@ from itertools import chain
 from typing import TypeVar
 
 from pulse_rl._errors import CorruptError, UnavailableError, UnsupportedError, UntrustedError
+from pulse_rl._rl.proof import Tolerances
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.bucket import Bucket, in_parallel
 from pulse_rl._rl.roles.events import short_key
 from pulse_rl._rl.roles.layout import UploadId
+from pulse_rl._rl.roles.training.agreement import Accepted, Decision, decide
 from pulse_rl._rl.roles.training.buffer import GroupId, ReplayBuffer
-from pulse_rl._rl.roles.uploads import Rejected, max_upload_bytes, sha256, unpack
+from pulse_rl._rl.roles.training.standings import Standings
+from pulse_rl._rl.roles.uploads import Rejected, max_upload_bytes, sha256, unpack, unpack_logprobs
 from pulse_rl._rl.roles.verdicts import Verdict, read_verdict
-from pulse_rl._rl.roles.windows import Window
+from pulse_rl._rl.roles.windows import Rules, Window
 from pulse_rl._rl.rollouts import Rollout, ScoredGroup
 from pulse_rl._rl.tasks import Score
 
@@ -24,10 +27,10 @@ _logger = logging.getLogger("pulse_rl")
 
 
 class BufferFiller:
-    """A group enters once one trusted validator accepts it, and leaves if another rejects it.
+    """A group enters once enough trusted validators agree on it, and leaves if another rejects it.
 
-    `prompts` has the tokens of each problem. `on_verdict` is given the first verdict on each
-    upload, before any of its groups can be drawn.
+    `prompts` has the tokens of each problem. `on_verdict` is given the validators' joint verdict on
+    each upload, before any of its groups can be drawn.
     """
 
     def __init__(
@@ -36,49 +39,96 @@ class BufferFiller:
         validators: Sequence[str],
         prompts: Sequence[tuple[int, ...]],
         buffer: ReplayBuffer[ScoredGroup],
+        standings: Standings,
+        tolerances: Tolerances,
         on_verdict: Callable[[Verdict], None],
     ) -> None:
         self._bucket = bucket
         self._validators = validators
         self._prompts = prompts
         self._buffer = buffer
+        self._standings = standings
+        self._tolerances = tolerances
         self._on_verdict = on_verdict
         self._read: set[tuple[str, UploadId]] = set()  # The verdicts, with their validators.
+        self._undecided: dict[UploadId, dict[str, Verdict]] = {}  # By validator.
         # Whether each upload was accepted. One is listed only after its groups are in the buffer.
         self.outcomes: Mapping[UploadId, bool] = {}
 
     def poll(self, windows: Mapping[int, Window]) -> bool:
-        """Returns whether there was a new verdict."""
+        """Returns whether an upload was decided."""
         self._read = {pair for pair in self._read if pair[1].window in windows}
+        self._undecided = {u: own for u, own in self._undecided.items() if u.window in windows}
+        outcomes = {u: ok for u, ok in self.outcomes.items() if u.window in windows}
+        self._read_verdicts(windows)
+        ready = [
+            upload_id
+            for upload_id, verdicts in sorted(self._undecided.items())
+            if len(verdicts) >= windows[upload_id.window].rules.agreement
+        ]
+        decided = False
+        for upload_id, decision in self._each(partial(self._decide, windows), ready):
+            if decision is not None:
+                outcomes[upload_id] = self._admit(decision, windows)
+                del self._undecided[upload_id]
+                decided = True
+        if decided:
+            self._standings.save()
+        self.outcomes = outcomes
+        return decided
+
+    def _read_verdicts(self, windows: Mapping[int, Window]) -> None:
         folders = [(validator, w) for validator in self._validators for w in windows.values()]
         unread = [pair for _, found in self._each(self._list_unread, folders) for pair in found]
-        run = next(iter(windows.values())).run
-        verdicts = [
-            (pair[0], verdict)
-            for pair, verdict in self._each(lambda p: read_verdict(self._bucket, run, *p), unread)
-            if verdict is not None
-        ]
-        # Rejections come first, so that nothing is admitted that is already known to be bad.
-        verdicts.sort(key=lambda signed: signed[1].accepted)
-        outcomes = {
-            upload_id: ok for upload_id, ok in self.outcomes.items() if upload_id.window in windows
-        }
-        for (validator, verdict), groups in self._each(partial(self._download, windows), verdicts):
-            if verdict.rejected:
-                _logger.warning(
-                    "window %d: rejected %d rollouts of worker %s (%s): %s",
-                    *(verdict.window, verdict.rejected, short_key(verdict.worker)),
-                    *(verdict.reason, verdict.detail),
+        read = partial(read_verdict, self._bucket, next(iter(windows.values())).run)
+        for (validator, upload_id), verdict in self._each(lambda pair: read(*pair), unread):
+            if verdict is None:
+                continue
+            self._read.add((validator, upload_id))
+            if verdict.accepted and not verdict.logprobs_sha256:
+                self._bucket.warn(
+                    f"ignoring verdicts that validator {short_key(validator)} made with 0.1.0, "
+                    "which did not check every group; upgrade it"
                 )
-            if verdict.upload_id in outcomes:
-                self._buffer.withdraw(verdict.upload_id, keep={one.group for one in verdict.groups})
+            elif upload_id in self.outcomes:
+                _warn_of_rejection(verdict)
+                self._buffer.withdraw(upload_id, keep={one.group for one in verdict.groups})
             else:
-                self._on_verdict(verdict)
-                self._buffer.add(groups)
-            self._read.add((validator, verdict.upload_id))
-            outcomes.setdefault(verdict.upload_id, bool(verdict.accepted))
-        self.outcomes = outcomes
-        return bool(verdicts)
+                self._undecided.setdefault(upload_id, {})[validator] = verdict
+
+    def _decide(self, windows: Mapping[int, Window], upload_id: UploadId) -> Decision | None:
+        """None while too few of the validators' copies can be read."""
+        window, signed = windows[upload_id.window], self._undecided[upload_id]
+        accepted = []
+        if all(verdict.accepted for verdict in signed.values()):
+            copies = self._each(lambda one: self._download(window, *one), list(signed.items()))
+            accepted = [groups for _, groups in copies]
+            if len(accepted) < window.rules.agreement:
+                return None
+        return decide(list(signed.values()), accepted, window.rules, self._tolerances)
+
+    def _admit(self, decision: Decision, windows: Mapping[int, Window]) -> bool:
+        verdict, standings = decision.verdict, self._standings
+        if standings.admits(verdict):
+            standings.count(verdict, decision.failed, oldest_open=min(windows))
+            if not standings.admits(verdict):
+                self._buffer.withdraw_worker(verdict.worker)
+        if verdict.accepted and not standings.admits(verdict):
+            decision = decision.refused("suspended", "its key was suspended")
+        _warn_of_rejection(decision.verdict)
+        self._on_verdict(decision.verdict)
+        assignments = windows[verdict.window].assignments(verdict.worker)
+        self._buffer.add(
+            {
+                GroupId(*verdict.upload_id, group): ScoredGroup(
+                    self._prompts[assignments[group].problem],
+                    rollouts,
+                    tuple(map(Score, scored.rewards, scored.correct)),
+                )
+                for group, (scored, rollouts) in decision.groups.items()
+            }
+        )
+        return bool(decision.groups)
 
     def _list_unread(self, folder: tuple[str, Window]) -> list[tuple[str, UploadId]]:
         validator, window = folder
@@ -93,30 +143,33 @@ class BufferFiller:
             for upload_id in sorted(missing & set(map(layout.upload_id_of, keys)))
         ]
 
-    def _download(
-        self, windows: Mapping[int, Window], signed: tuple[str, Verdict]
-    ) -> dict[GroupId, ScoredGroup]:
-        validator, verdict = signed
-        if not verdict.accepted or verdict.upload_id in self.outcomes:
-            return {}
-        window = windows[verdict.window]
-        key = layout.accepted(validator, verdict.upload_id, verdict.sha256)
-        body = self._bucket.get(key, max_upload_bytes(window.rules))
-        if body is None or sha256(body) != verdict.sha256:
-            raise CorruptError(f"{key} is missing, or is not what its verdict signs")
+    def _download(self, window: Window, validator: str, verdict: Verdict) -> dict[int, Accepted]:
+        upload_id, rules = verdict.upload_id, window.rules
+        copy_hash, own_hash = verdict.sha256, verdict.logprobs_sha256
+        body = self._get_signed(layout.accepted(validator, upload_id, copy_hash), copy_hash, rules)
+        own = self._get_signed(layout.logprobs(validator, upload_id, own_hash), own_hash, rules)
         try:
             responses = unpack(body, window, verdict.worker)
+            for one in verdict.groups:
+                sizes = {len(one.rewards), len(one.correct), rules.rollouts}
+                if not 0 <= one.group < rules.groups or len(sizes) > 1:
+                    raise Rejected("malformed", f"group {one.group} does not fit the window")
+            lengths = [len(r.tokens) for one in verdict.groups for r in responses[one.group]]
+            logprobs = iter(unpack_logprobs(own, lengths))
         except Rejected as rejected:
-            raise CorruptError(f"{key}: {rejected}") from None
-        assignments = window.assignments(verdict.worker)
+            raise CorruptError(f"{layout.verdict(validator, upload_id)}: {rejected}") from None
         return {
-            GroupId(*verdict.upload_id, one.group): ScoredGroup(
-                self._prompts[assignments[one.group].problem],
-                tuple(Rollout(r.tokens, r.logprobs) for r in responses[one.group]),
-                tuple(map(Score, one.rewards, one.correct)),
+            one.group: Accepted(
+                one, tuple(Rollout(r.tokens, next(logprobs)) for r in responses[one.group])
             )
             for one in verdict.groups
         }
+
+    def _get_signed(self, key: str, signed_sha256: str, rules: Rules) -> bytes:
+        body = self._bucket.get(key, max_upload_bytes(rules))
+        if body is None or sha256(body) != signed_sha256:
+            raise CorruptError(f"{key} is missing, or is not what its verdict signs")
+        return body
 
     def _each(
         self, call: Callable[[_Item], _Result], items: Sequence[_Item]
@@ -131,3 +184,12 @@ class BufferFiller:
                 return []
 
         return chain.from_iterable(in_parallel(attempt, items))
+
+
+def _warn_of_rejection(verdict: Verdict) -> None:
+    if verdict.rejected:
+        _logger.warning(
+            "window %d: rejected %d rollouts of worker %s (%s): %s",
+            *(verdict.window, verdict.rejected, short_key(verdict.worker)),
+            *(verdict.reason, verdict.detail),
+        )

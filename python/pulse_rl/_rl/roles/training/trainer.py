@@ -26,6 +26,7 @@ from pulse_rl._rl.roles.settings import RunSettings
 from pulse_rl._rl.roles.training.buffer import Drawn, ReplayBuffer
 from pulse_rl._rl.roles.training.buffer_filler import BufferFiller
 from pulse_rl._rl.roles.training.schedule import Schedule
+from pulse_rl._rl.roles.training.standings import Standings
 from pulse_rl._rl.roles.training.used_groups import UsedGroups, read_used_groups, write_used_groups
 from pulse_rl._rl.roles.training.window_opener import WindowOpener
 from pulse_rl._rl.roles.training.window_stats import WindowStats
@@ -44,7 +45,7 @@ class Trainer:
         self._config, self._settings, self._report = config, config.settings, report
         settings = config.settings
         _check_keys(config, key_file)
-        state = config.path(settings.state) / "trainer"
+        state = config.trainer_state
         stack.enter_context(lock_folder(state, "another trainer is already running"))
         self._used_file = state / "used.json"
         self._checkpoints = Checkpoints(state)
@@ -63,6 +64,8 @@ class Trainer:
         self._resume(feed.newest, rules)
 
         self.buffer = ReplayBuffer[ScoredGroup](settings.buffer, used.uses)
+        self._standings = standings = Standings(state, settings.suspension)
+        standings.take_requests(max(feed.open, default=-1) + 1)
         self.stopping = threading.Event()
         self._stats = WindowStats(first_counted=max(feed.open, default=0))
         self._schedule = Schedule(settings.windows)
@@ -71,12 +74,18 @@ class Trainer:
         self._background = background = Background(bucket)
         self._on_disk = background.executor()
         self._windows = windows = WindowOpener(
-            config, key_file, background, policy, rules, feed.open, self._on_open
+            config, key_file, background, policy, rules, feed.open, standings, self._on_open
         )
         stack.callback(windows.close)
         stack.callback(background.close)
         self._filler = BufferFiller(
-            bucket, windows.validators, prompts, self.buffer, self._stats.add_verdict
+            bucket,
+            windows.validators,
+            prompts,
+            self.buffer,
+            standings,
+            settings.tolerances,
+            self._stats.add_verdict,
         )
         self.learner.optimizer.register_step_pre_hook(lambda *_: self._wait_for_readers())
 
@@ -179,6 +188,7 @@ class Trainer:
         shutil.rmtree(folder, ignore_errors=True)
 
     def _fill_buffer(self) -> None:
+        self._standings.take_requests(self._windows.newest.number + 1)
         if self._filler.poll(self._windows.open):
             self._background.wake.set()
 
@@ -205,9 +215,11 @@ class Trainer:
         self._next_look = time.monotonic() + self._settings.poll
         workers, windows = self._windows.workers(), self._settings.windows
         if len(workers) * windows.groups * windows.open < self._settings.sampling.prompts:
+            suspended = len(self._standings.suspended())
             self._bucket.warn(
                 f"{len(workers)} workers cannot fill a batch of sampling.prompts; add to "
                 "keys.workers, or raise windows.groups"
+                + (f". `pulse-rl workers` shows why {suspended} are suspended" if suspended else "")
             )
         return not set(workers) <= set(window.workers)
 
@@ -237,8 +249,12 @@ def _check_keys(config: Config, key_file: Path) -> None:
     if not config.settings.keys.workers:
         raise config.mistake("keys.workers", "is missing: name a folder of the workers' keys")
     config.key_files("workers")
-    if not config.public_keys("validators"):
+    if not (validators := len(config.public_keys("validators"))):
         raise config.mistake("keys.validators", "holds no key, so no rollout could be accepted")
+    if (agreement := config.settings.validator.agreement) > validators:
+        raise config.mistake(
+            "validator.agreement", f"is {agreement}, but keys.validators has only {validators}"
+        )
 
 
 def _load_policy(config: Config) -> Policy:
@@ -264,4 +280,5 @@ def _rules(settings: RunSettings, sampler: Sampler) -> Rules:
         max_new_tokens=sampler.max_new_tokens,
         temperature=settings.sampling.temperature,
         proof=PROOF_VERSION,
+        agreement=settings.validator.agreement,
     )

@@ -4,18 +4,17 @@ A step's groups are written here before it changes any weight. If the step is th
 used.
 """
 
-import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pulse_rl._errors import CorruptError, UnsupportedError
-from pulse_rl._rl.files import replace_text
-from pulse_rl._rl.roles.parsing import parse
+import msgspec
+
 from pulse_rl._rl.roles.training.buffer import GroupId
+from pulse_rl._rl.roles.training.state_files import read_state_file, write_state_file
 
-_FORMAT = 1
+_WindowWorkerGroup = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+/[^/]+/[0-9]+$")]
 
 
 class UsedGroups(NamedTuple):
@@ -25,28 +24,20 @@ class UsedGroups(NamedTuple):
 
 @dataclass(frozen=True)
 class _Stored:
-    format: int
     run: str
-    uses: dict[str, int]  # By "window/worker/group".
+    uses: dict[_WindowWorkerGroup, int]
 
 
 def read_used_groups(file: Path) -> UsedGroups | None:
-    try:
-        plain = json.loads(file.read_bytes())
-        if isinstance(plain, dict) and plain.get("format", _FORMAT) != _FORMAT:
-            raise UnsupportedError(f"{file} has format {plain['format']}; upgrade pulse-rl")
-        stored = parse(_Stored, plain)
-        uses = {}
-        for name, count in stored.uses.items():
-            window, worker, group = name.split("/")
-            uses[GroupId(int(window), worker, int(group))] = count
-    except FileNotFoundError:
+    if (stored := read_state_file(file, _Stored)) is None:
         return None
-    except ValueError as error:
-        raise CorruptError(f"{file} is damaged: {error}") from None
+    uses = {}
+    for name, count in stored.uses.items():
+        window, worker, group = name.split("/")
+        uses[GroupId(int(window), worker, int(group))] = count
     return UsedGroups(stored.run, uses)
 
 
 def write_used_groups(file: Path, used: UsedGroups) -> None:
     uses = {"/".join(map(str, name)): count for name, count in used.uses.items()}
-    replace_text(file, json.dumps(asdict(_Stored(_FORMAT, used.run, uses))))
+    write_state_file(file, _Stored(used.run, uses))

@@ -29,6 +29,7 @@ from pulse_rl._rl.roles.bucket import in_parallel
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.records import sign
 from pulse_rl._rl.roles.settings import MAX_WORKERS
+from pulse_rl._rl.roles.training.standings import Standings
 from pulse_rl._rl.roles.windows import Rules, Window
 
 _logger = logging.getLogger("pulse_rl")
@@ -49,10 +50,12 @@ class WindowOpener:
         policy: Policy,
         rules: Rules,
         earlier: dict[int, Window],
+        standings: Standings,
         on_open: Callable[[Window, int], None],
     ) -> None:
         self._config, self._policy, self._rules, self._on_open = config, policy, rules, on_open
         self._key = _core.SigningKey.load(key_file)
+        self._standings = standings
         self.validators = config.public_keys("validators")
         self._bucket, self._wake = background.bucket, background.wake
         self._start, self._start_cleaning = background.executor(), background.executor()
@@ -120,18 +123,19 @@ class WindowOpener:
         self._job.add_done_callback(lambda _: self._wake.set())
 
     def workers(self) -> tuple[str, ...]:
-        """Reads their keys again. A file that is bad, or half copied, costs only its own worker."""
-        workers = set()
+        """Those that may have work. A key file that is bad, or half copied, costs only its own."""
+        workers: set[str] = set()
         try:
             files = self._config.key_files("workers")
         except InvalidArgumentError as error:
             self._bucket.warn(f"{error}; the workers stay as they were")
-            return self.newest.workers if self.open else ()
+            files, workers = [], set(self.newest.workers if self.open else ())
         for file in files:
             try:
                 workers.update(self._config.keys_in("workers", file))
             except InvalidArgumentError as error:
                 self._bucket.warn(str(error))
+        workers -= self._standings.suspended().keys()
         if len(workers) > MAX_WORKERS:
             self._bucket.warn(f"keys.workers has {len(workers)} keys; only {MAX_WORKERS} get work")
         return tuple(sorted(workers)[:MAX_WORKERS])
@@ -156,6 +160,7 @@ class WindowOpener:
             validators=self.validators,
             nonce=secrets.token_hex(16),
             rules=self._rules,
+            suspended=dict(list(self._standings.suspended().items())[:MAX_WORKERS]),
         )
 
     def _publish(self, step: int, anchor: bool = False) -> bool:

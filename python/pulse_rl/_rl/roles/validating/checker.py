@@ -1,18 +1,28 @@
 """Turns an upload into a verdict."""
 
-import math
-import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from pulse_rl._rl.proof import Claim, Tolerances, check_group, check_text
+from pulse_rl._rl.proof import Claim, Passed, Rejection, Tolerances, check_group, check_text
 from pulse_rl._rl.roles.settings import ValidatorSettings
-from pulse_rl._rl.roles.uploads import Rejected, Response, max_upload_bytes, sha256, unpack
+from pulse_rl._rl.roles.uploads import (
+    Rejected,
+    Response,
+    max_upload_bytes,
+    pack_logprobs,
+    sha256,
+    unpack,
+)
 from pulse_rl._rl.roles.validating.downloader import Download
-from pulse_rl._rl.roles.validating.repeats import Repeats
 from pulse_rl._rl.roles.verdicts import GroupRewards, Verdict
 from pulse_rl._rl.roles.windows import Assignment, Window
 from pulse_rl._rl.rollouts import Sampler
+
+
+class Checked(NamedTuple):
+    verdict: Verdict
+    logprobs: bytes  # The validator's own, for the accepted groups.
 
 
 class Checker:
@@ -25,11 +35,10 @@ class Checker:
         self._settings = settings
         self._tolerances = tolerances
         self._sampler_at = sampler_at
-        self.repeats = Repeats()
 
-    def verdict_on(self, download: Download, check_all: bool) -> Verdict:
+    def check(self, download: Download) -> Checked:
+        """Accepts only groups that went through the model."""
         window, rules = download.window, download.window.rules
-        total = rules.groups * rules.rollouts
         verdict = partial(
             Verdict,
             run=window.run,
@@ -46,66 +55,62 @@ class Checker:
                 raise Rejected("oversized", f"it has {download.size} bytes, and may have {limit}")
             groups = unpack(download.body, window, download.worker)
             sampler, assignments = self._sampler_at(window), window.assignments(download.worker)
-            claims = list(map(_claims, assignments, groups))
+            claims = list(map(claims_of, assignments, groups))
             _check_texts(sampler, claims)
-            repeats = self.repeats.note(window.number, groups)
-            failures = self._check_sample(sampler, assignments, claims, repeats, check_all, checked)
+            passed, first = self._check_groups(sampler, assignments, claims, checked)
         except Rejected as rejected:
-            return verdict(
+            refusal = verdict(
                 accepted=0,
-                rejected=total,
-                checked=tuple(sorted(checked)),
+                rejected=rules.groups * rules.rollouts,
+                checked=tuple(checked),
                 reason=rejected.reason,
                 detail=rejected.detail,
             )
-        kept = [group for group in range(rules.groups) if group not in failures]
-        first = next(iter(failures.values()), Rejected("", ""))
-        return verdict(
-            accepted=len(kept) * rules.rollouts,
-            rejected=len(failures) * rules.rollouts,
-            checked=tuple(sorted(checked)),
-            reason=first.reason,
-            detail=first.detail,
-            groups=_rewards(sampler, assignments, groups, kept),
+            return Checked(refusal, b"")
+        logprobs = pack_logprobs(one.logprobs for group in passed.values() for one in group)
+        acceptance = verdict(
+            accepted=len(passed) * rules.rollouts,
+            rejected=(rules.groups - len(passed)) * rules.rollouts,
+            checked=tuple(checked),
+            reason=first.reason if first else "",
+            detail=first.detail if first else "",
+            groups=_rewards(sampler, assignments, groups, passed),
+            logprobs_sha256=sha256(logprobs),
         )
+        return Checked(acceptance, logprobs)
 
-    def _check_sample(
+    def _check_groups(
         self,
         sampler: Sampler,
         assignments: Sequence[Assignment],
         claims: Sequence[Sequence[Claim]],
-        repeats: Collection[tuple[int, int]],
-        check_all: bool,
         checked: list[int],
-    ) -> dict[int, Rejected]:
-        """Returns the groups to drop, or raises if too many fail.
+    ) -> tuple[dict[int, list[Passed]], Rejected | None]:
+        """Returns the groups that pass and the first failure, or raises if too many fail.
 
-        After one failure it checks every group. It adds each that it checks to `checked`.
+        It adds each group that it checks to `checked`.
         """
-        # The system's randomness, drawn once the bytes are here: no worker can know or sway it.
-        order = random.SystemRandom().sample(range(len(claims)), len(claims))
-        sample = set(order[: math.ceil(self._settings.sample * len(order))])
-        sample.update(group for group, _ in repeats)
         allowance = int(self._settings.forgive * sum(map(len, claims)))
-        failures: dict[int, Rejected] = {}
-        for group in sorted(order, key=lambda group: group not in sample):
-            if not (group in sample or check_all or failures):
-                break
+        passed: dict[int, list[Passed]] = {}
+        failures: list[Rejected] = []
+        for group, assignment in enumerate(assignments):
             checked.append(group)
-            prompt = sampler.prompt_tokens(sampler.task.train[assignments[group].problem])
-            rejections = check_group(sampler, prompt, claims[group], self._tolerances)
-            for index, rejection in enumerate(rejections):
-                if rejection is None:
-                    continue
-                reason = "copy" if (group, index) in repeats else rejection.check
-                failures[group] = _rejected(reason, group, index, rejection.reason)
-                allowance -= 1
-                if allowance < 0:
-                    raise failures[group]
-        return failures
+            prompt = sampler.prompt_tokens(sampler.task.train[assignment.problem])
+            findings = check_group(sampler, prompt, claims[group], self._tolerances)
+            failures += [
+                _rejected(group, index, one)
+                for index, one in enumerate(findings)
+                if isinstance(one, Rejection)
+            ]
+            if len(failures) > allowance:
+                raise failures[0]
+            passes = [one for one in findings if isinstance(one, Passed)]
+            if len(passes) == len(findings):
+                passed[group] = passes
+        return passed, next(iter(failures), None)
 
 
-def _claims(assignment: Assignment, responses: Sequence[Response]) -> list[Claim]:
+def claims_of(assignment: Assignment, responses: Sequence[Response]) -> list[Claim]:
     return [
         Claim(*response, assignment.proof_key(index), assignment.seed, index)
         for index, response in enumerate(responses)
@@ -113,32 +118,32 @@ def _claims(assignment: Assignment, responses: Sequence[Response]) -> list[Claim
 
 
 def _check_texts(sampler: Sampler, claims: Sequence[Sequence[Claim]]) -> None:
-    """Every rollout gets the checks that need no forward pass."""
+    """These need no forward pass, and allow for no drift, so one failure rejects the upload."""
     for group, members in enumerate(claims):
         for claim in members:
             if (rejection := check_text(sampler, claim)) is not None:
-                raise _rejected(rejection.check, group, claim.index, rejection.reason)
+                raise _rejected(group, claim.index, rejection)
 
 
 def _rewards(
     sampler: Sampler,
     assignments: Sequence[Assignment],
     groups: Sequence[Sequence[Response]],
-    kept: Sequence[int],
+    passed: Mapping[int, Sequence[Passed]],
 ) -> tuple[GroupRewards, ...]:
     attempts = [
         (sampler.task.train[assignments[group].problem], sampler.text(response.tokens))
-        for group in kept
+        for group in passed
         for response in groups[group]
     ]
     scores = iter(sampler.task.score(attempts))
     rewarded = []
-    for group in kept:
+    for group in passed:
         own = [next(scores) for _ in groups[group]]
         rewards = tuple(float(score.reward) for score in own)
         rewarded.append(GroupRewards(group, rewards, tuple(bool(score.correct) for score in own)))
     return tuple(rewarded)
 
 
-def _rejected(reason: str, group: int, index: int, problem: str) -> Rejected:
-    return Rejected(reason, f"group {group}, rollout {index}: {problem}")
+def _rejected(group: int, index: int, rejection: Rejection) -> Rejected:
+    return Rejected(rejection.check, f"group {group}, rollout {index}: {rejection.reason}")

@@ -15,9 +15,12 @@ from pulse_rl._rl.roles.background import Background
 from pulse_rl._rl.roles.bucket import TRANSFERS
 from pulse_rl._rl.roles.layout import UploadId
 from pulse_rl._rl.roles.uploads import max_upload_bytes
+from pulse_rl._rl.roles.validating.stand_in import StandIn
 from pulse_rl._rl.roles.windows import Window, WindowFeed
 
 _POLLS_AFTER_A_FAILURE = 10
+# Few, since their own validators may still judge them while they wait here.
+_MOST_WAITING_FOR_OTHERS = 4
 
 
 class Download(NamedTuple):
@@ -36,27 +39,29 @@ class Downloader:
         self,
         feed: WindowFeed,
         has_verdict: Callable[[UploadId], bool],
+        stand_in: StandIn,
         background: Background,
         poll: float,
     ) -> None:
         self._bucket = background.bucket
         self._feed = feed
         self._has_verdict = has_verdict
+        self._stand_in = stand_in
         self._wake = background.wake
         self._start = background.executor(TRANSFERS)
         self._retry_delay = _POLLS_AFTER_A_FAILURE * poll
         self._capacity = threading.Semaphore(TRANSFERS)  # Bounds the downloads that await a check.
         self._lock = threading.Lock()
         self._waiting: list[Download] = []
-        self._handled: set[UploadId] = (
-            set()
-        )  # Being looked for, downloaded, or skipped by its worker.
+        self._handled: set[UploadId] = set()  # Being looked for, downloaded, or needing no check.
+        self._for_others: set[UploadId] = set()  # Of other shares, being downloaded or waiting.
         self._last_upload: dict[str, int] = {}
         self._retry_at: dict[UploadId, float] = {}  # When to try again each that failed.
 
     def poll(self) -> None:
         self._feed.refresh()
         windows, now = self._feed.open, time.monotonic()
+        self._stand_in.keep_only(windows)
         with self._lock:
             self._handled = {
                 upload_id for upload_id in self._handled if upload_id.window in windows
@@ -75,12 +80,15 @@ class Downloader:
                         self._start(partial(self._look, window, upload_id))
 
     def take(self) -> Download | None:
-        """The upload of the oldest window, which is the nearest to closing."""
+        """Its own share first, and of that the oldest window, which is the nearest to closing."""
         with self._lock:
             if not self._waiting:
                 return None
-            download = min(self._waiting, key=lambda one: one.window.number)
+            download = min(
+                self._waiting, key=lambda one: (one.upload_id in self._for_others, one.upload_id)
+            )
             self._waiting.remove(download)
+            self._for_others.discard(download.upload_id)
         self._capacity.release()
         return download
 
@@ -88,6 +96,7 @@ class Downloader:
         """Not at once, or an upload that keeps failing would keep all newer ones waiting."""
         with self._lock:
             self._handled.discard(upload_id)
+            self._for_others.discard(upload_id)
             self._retry_at[upload_id] = time.monotonic() + self._retry_delay
 
     def _look(self, window: Window, upload_id: UploadId) -> None:
@@ -95,15 +104,28 @@ class Downloader:
         skipped = self._last_upload.get(upload_id.worker, -1) > upload_id.window
         try:
             size = self._bucket.size(layout.upload(upload_id))
-            if (size is None or not self._download(window, upload_id, size)) and not skipped:
+            is_done = skipped if size is None else self._handle(window, upload_id, size)
+            if not is_done:
                 with self._lock:
                     self._handled.discard(upload_id)
+                    self._for_others.discard(upload_id)
         except CancelledError:
             raise
         except (PulseError, OSError) as error:
             # It may be the store's fault, so there is no verdict; the other workers go on.
             self._bucket.warn(f"{error}; trying again")
             self.retry_later(upload_id)
+
+    def _handle(self, window: Window, upload_id: UploadId, size: int) -> bool:
+        """Returns whether there is no need to look at the upload again."""
+        if not self._stand_in.is_own(window, upload_id.worker):
+            decision = self._stand_in.decide(window, upload_id.worker)
+            with self._lock:
+                self._note_upload(upload_id)
+                if decision != "check" or len(self._for_others) >= _MOST_WAITING_FOR_OTHERS:
+                    return decision == "judged"
+                self._for_others.add(upload_id)
+        return self._download(window, upload_id, size)
 
     def _download(self, window: Window, upload_id: UploadId, size: int) -> bool:
         while not self._capacity.acquire(timeout=0.1):

@@ -1,18 +1,16 @@
-"""The validator: checks each upload once, and publishes its verdicts and the workers' scores."""
+"""The validator: checks its share of the uploads, and publishes verdicts and scores."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from pulse_rl._errors import CorruptError, PulseError
-from pulse_rl._rl.roles import layout
+from pulse_rl._errors import PulseError
 from pulse_rl._rl.roles.background import Background
-from pulse_rl._rl.roles.bucket import in_parallel
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import OnEvent
 from pulse_rl._rl.roles.member import Member
-from pulse_rl._rl.roles.uploads import Rejected, max_upload_bytes, unpack
 from pulse_rl._rl.roles.validating.checker import Checker
-from pulse_rl._rl.roles.validating.downloader import Download, Downloader
+from pulse_rl._rl.roles.validating.downloader import Downloader
+from pulse_rl._rl.roles.validating.stand_in import StandIn
 from pulse_rl._rl.roles.validating.verdict_store import VerdictStore
 from pulse_rl._rl.roles.verdicts import Verdict
 
@@ -28,8 +26,9 @@ class Validator:
         self._background = Background(self._bucket)
         stack.callback(self._background.close)
         self._verdicts = VerdictStore(member.key, self._background, self._announce)
+        stand_in = StandIn(self._bucket, member.name, settings.validator.patience)
         self._downloader = Downloader(
-            self._feed, self._verdicts.has_verdict, self._background, settings.poll
+            self._feed, self._verdicts.has_verdict, stand_in, self._background, settings.poll
         )
         self._checker = Checker(settings.validator, settings.tolerances, member.sampler)
         self._retries = member.retries(self._wait)
@@ -50,16 +49,16 @@ class Validator:
         self._background.raise_failure()
 
     def _check_next(self) -> bool:
-        self._checker.repeats.forget_before(min(self._feed.open))
         download = self._downloader.take()
         if download is None:
             self._load_newest()
         elif download.window.number in self._feed.open:
             try:
-                self._decide(download)
+                verdict, logprobs = self._checker.check(download)
             except PulseError:
                 self._downloader.retry_later(download.upload_id)
                 raise
+            self._verdicts.record(verdict, download.body, logprobs)
         return download is not None
 
     def _has_joined(self) -> bool:
@@ -71,31 +70,14 @@ class Validator:
         self._feed.refresh()
         if self._feed.newest is None:
             return False
-        verdicts = self._verdicts.load(self._feed.newest.run)
-        still_open = [v for v in verdicts if v.accepted and v.window in self._feed.open]
-        for verdict, body in zip(still_open, in_parallel(self._copy_of, still_open), strict=True):
-            with suppress(Rejected):
-                groups = unpack(body, self._feed.open[verdict.window], verdict.worker)
-                self._checker.repeats.note(verdict.window, groups)
+        self._verdicts.load(self._feed.newest.run)
         self._background.repeat(self._downloader.poll)
         self._background.repeat(self._publish_scores)
         return True
 
-    def _copy_of(self, verdict: Verdict) -> bytes:
-        key = layout.accepted(self.member.name, verdict.upload_id, verdict.sha256)
-        with suppress(CorruptError):
-            limit = max_upload_bytes(self._feed.open[verdict.window].rules)
-            return self._bucket.get(key, limit) or b""
-        return b""
-
     def _publish_scores(self) -> None:
         assert self._feed.newest is not None
         self._verdicts.publish_scores(self._feed.newest, self._settings.windows.keep)
-
-    def _decide(self, download: Download) -> None:
-        streak = self._verdicts.score_of(download.worker).clean_streak
-        verdict = self._checker.verdict_on(download, streak < self._settings.validator.probation)
-        self._verdicts.record(verdict, download.body)
 
     def _load_newest(self) -> None:
         """Loads the newest version while the workers are still generating on it."""

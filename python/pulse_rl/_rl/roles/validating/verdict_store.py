@@ -12,7 +12,7 @@ from pulse_rl._rl.roles.background import Background
 from pulse_rl._rl.roles.bucket import TRANSFERS, in_parallel
 from pulse_rl._rl.roles.layout import UploadId
 from pulse_rl._rl.roles.records import sign
-from pulse_rl._rl.roles.verdicts import Scores, Verdict, WorkerScore, add_up, read_verdict
+from pulse_rl._rl.roles.verdicts import Scores, Verdict, add_up, read_verdict
 from pulse_rl._rl.roles.windows import Window
 
 _logger = logging.getLogger("pulse_rl")
@@ -38,7 +38,7 @@ class VerdictStore:
         self._blocked: set[UploadId] = set()  # Their verdict's key holds something else.
         self._deleted_before = 0
 
-    def load(self, run: str) -> list[Verdict]:
+    def load(self, run: str) -> None:
         scores = self._bucket.read(Scores, layout.scores(self._name), [self._name])
         if scores is not None and scores.run != run:
             raise StreamReplacedError(
@@ -49,7 +49,6 @@ class VerdictStore:
         upload_ids = map(layout.upload_id_of, self._bucket.keys(layout.verdicts(self._name)))
         unsettled = [s for s in upload_ids if s and s.window >= self._published.settled_before]
         self._stored = {v.upload_id: v for v in in_parallel(self._read, unsettled) if v is not None}
-        return list(self._stored.values())
 
     def has_verdict(self, upload_id: UploadId) -> bool:
         with self._lock:
@@ -60,17 +59,12 @@ class VerdictStore:
             )
             return known or upload_id.window < self._published.settled_before
 
-    def score_of(self, worker: str) -> WorkerScore:
-        with self._lock:
-            own = [v for v in (self._stored | self._unstored).values() if v.worker == worker]
-            return add_up(self._published.settled, own).get(worker, WorkerScore())
-
-    def record(self, verdict: Verdict, upload: bytes | None) -> None:
+    def record(self, verdict: Verdict, upload: bytes | None, logprobs: bytes) -> None:
         """Stores it in the background, through any outage."""
         self._capacity.acquire()
         with self._lock:
             self._unstored[verdict.upload_id] = verdict
-        self._start(partial(self._store, verdict, upload))
+        self._start(partial(self._store, verdict, upload, logprobs))
 
     def publish_scores(self, newest: Window, keep: int) -> None:
         """Stores the scores, and then deletes the old verdicts that they have counted for good."""
@@ -95,9 +89,9 @@ class VerdictStore:
                 }
         self._delete_before(min(before, newest.number + 1 - keep))
 
-    def _store(self, verdict: Verdict, upload: bytes | None) -> None:
+    def _store(self, verdict: Verdict, upload: bytes | None, logprobs: bytes) -> None:
         try:
-            stored = self._bucket.retry(partial(self._write, verdict, upload))
+            stored = self._bucket.retry(partial(self._write, verdict, upload, logprobs))
         finally:
             self._capacity.release()
         with self._lock:
@@ -107,10 +101,12 @@ class VerdictStore:
         if stored is verdict:
             self._on_stored(verdict)
 
-    def _write(self, verdict: Verdict, upload: bytes | None) -> Verdict | None:
+    def _write(self, verdict: Verdict, upload: bytes | None, logprobs: bytes) -> Verdict | None:
         if upload is not None and verdict.accepted:
             # The trainer reads this copy, which the worker can neither change nor delete.
             self._bucket.put(layout.accepted(self._name, verdict.upload_id, verdict.sha256), upload)
+            own = layout.logprobs(self._name, verdict.upload_id, verdict.logprobs_sha256)
+            self._bucket.put(own, logprobs)
         key = layout.verdict(self._name, verdict.upload_id)
         if self._bucket.create(key, sign(verdict, self._key)):
             return verdict
