@@ -1,6 +1,7 @@
 """One optimizer step of GRPO, from scored groups."""
 
 import copy
+import logging
 import math
 import statistics
 from collections import Counter
@@ -17,6 +18,9 @@ from pulse_rl._rl.loss import advantages, response_losses
 from pulse_rl._rl.policy import Model, Policy
 from pulse_rl._rl.rollouts import Rollout, ScoredGroup
 from pulse_rl._rl.settings import GrpoSettings
+
+_STEPS_BETWEEN_WARNINGS = 10
+_logger = logging.getLogger("pulse_rl")
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Learner:
         )
         self._settings = settings
         self._temperature = temperature
+        self._steps_without_gradient = 0
         self._reference = copy.deepcopy(policy.working) if settings.kl else None
 
     def step(self, groups: Sequence[ScoredGroup]) -> StepReport:
@@ -71,6 +76,7 @@ class Learner:
                 gradient.mul_(self._settings.max_grad_norm / norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self._watch_for_no_gradient(groups, norm)
         scores = [score for group in groups for score in group.scores]
         return StepReport(
             reward=statistics.fmean(score.reward for score in scores),
@@ -121,6 +127,21 @@ class Learner:
             if stored.grad is None:  # So that momentum still acts.
                 stored.grad = torch.zeros_like(stored)
         return totals.tolist()
+
+    def _watch_for_no_gradient(self, groups: Sequence[ScoredGroup], norm: float) -> None:
+        rewards = [[score.reward for score in group.scores] for group in groups]
+        all_equal = not any(any(advantages(own)) for own in rewards)
+        steps = self._steps_without_gradient + 1 if all_equal or norm == 0 else 0
+        self._steps_without_gradient = steps
+        if steps and steps % _STEPS_BETWEEN_WARNINGS == 0:
+            cause = (
+                "all the responses to a prompt got the same reward, now "
+                f"{statistics.fmean(own[0] for own in rewards):.3g} on average. The task may be "
+                "too hard or too easy, the responses too short, or the reward broken"
+                if all_equal
+                else "the ratio of every token was clipped. The rollouts may be too stale"
+            )
+            _logger.warning("the rewards have given no gradient for %d steps: %s", steps, cause)
 
     def _score(self, model: Model, batch: list[_Example]) -> Tensor:
         responses = [example.rollout.tokens for example in batch]

@@ -43,7 +43,7 @@ class Policy:
         stored_dtype = torch.float32 if masters else self.served_dtype
         working_dtype = _working_dtype(settings, self.device)
         self.stored = _load_model(name_or_path, stored_dtype, self.device)
-        self.tokenizer = _load_tokenizer(name_or_path)
+        self.tokenizer = load_tokenizer(name_or_path)
         if trainable or working_dtype != stored_dtype:
             self.working = _load_model(name_or_path, working_dtype, self.device)
         else:
@@ -118,7 +118,7 @@ def _load_model(name_or_path: str | Path, dtype: torch.dtype, device: torch.devi
     return model.to(device).eval()
 
 
-def _load_tokenizer(name_or_path: str | Path) -> Tokenizer:
+def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name_or_path)
     except (OSError, ValueError) as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from pulse_rl._errors import InvalidArgumentError
@@ -14,6 +15,7 @@ from pulse_rl._rl.draws import pick, rollout_seed
 from pulse_rl._rl.policy import Model, Tokenizer
 from pulse_rl._rl.settings import SamplingSettings
 from pulse_rl._rl.tasks import Problem, Score, Task
+from pulse_rl._task import Completion
 
 # Some chat templates write today's date, but a prompt must be the same on every day and machine.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
@@ -55,22 +57,17 @@ class Sampler:
 
     def prompt_tokens(self, problem: Problem) -> tuple[int, ...]:
         """Raises if the prompt and the longest response do not fit the model."""
-        text = problem.prompt
-        chat = self.task.chat and self._tokenizer.chat_template is not None
-        if chat:
-            text = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}],
-                add_generation_prompt=True,
-                tokenize=False,
-                chat_template=_with_fixed_date(self._tokenizer.get_chat_template()),
-            )
-        tokens = self._tokenizer.encode(text, add_special_tokens=not chat)
+        prompt, has_template = problem.prompt, self._tokenizer.chat_template is not None
+        if isinstance(prompt, str) and not (self.task.chat and has_template):
+            tokens = self._tokenizer.encode(prompt)
+        else:
+            tokens = self._tokenizer.encode(self._as_chat(problem), add_special_tokens=False)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         if limit is not None and len(tokens) + self.max_new_tokens > limit:
             raise InvalidArgumentError(
                 f"a prompt of {len(tokens)} tokens and a response of {self.max_new_tokens} do not "
                 f"fit the model's {limit} positions; lower the longest response, or drop the "
-                f"problem that starts {problem.prompt[:80]!r}"
+                f"problem that starts {problem.text[:80]!r}"
             )
         return tuple(tokens)
 
@@ -80,7 +77,7 @@ class Sampler:
         return self.task.ends_at_newline and "\n" in self._tokenizer.decode([token])
 
     def text(self, tokens: Tokens) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+        return Completion(self._tokenizer.decode(list(tokens), skip_special_tokens=True), tokens)
 
     def sample(
         self, problems: Sequence[Problem], seeds: Sequence[bytes], keep_hidden: bool = False
@@ -115,6 +112,29 @@ class Sampler:
         texts = [self.text(rollout.tokens) for rollout in rollouts]
         scores = self.task.score(list(zip(problems, texts, strict=True)))
         return sum(score.correct for score in scores) / len(scores)
+
+    def _as_chat(self, problem: Problem) -> str:
+        if self._tokenizer.chat_template is None:
+            raise InvalidArgumentError(
+                "the prompts are chat messages, but the model's tokenizer has no chat template; "
+                "use an instruct model, or give each prompt as text"
+            )
+        prompt = problem.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        is_begun = messages[-1]["role"] == "assistant"
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                add_generation_prompt=not is_begun,
+                continue_final_message=is_begun,
+                tokenize=False,
+                chat_template=_with_fixed_date(self._tokenizer.get_chat_template()),
+            )
+        except (TemplateError, ValueError) as error:
+            raise InvalidArgumentError(
+                f"the model's chat template refuses the prompt {problem.text[:80]!r}: {error}"
+            ) from None
+        return text
 
     def _generate(
         self, prompts: list[tuple[int, ...]], seeds: list[bytes] | None, keep_hidden: bool

@@ -1,10 +1,14 @@
 """The settings of a run. Each field is a flag of `pulse-rl train`, and a key of the roles' file."""
 
+import re
 import sys
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from pulse_rl._errors import InvalidArgumentError
+
+_BUILT_IN_TASKS = ("arithmetic", "math", "code")
+_CODE_NAME = re.compile(r"(.+\.py|\w[\w.-]*):\w+(\.\w+)*")
 
 
 class SettingError(InvalidArgumentError):
@@ -58,19 +62,43 @@ class Settings:
 
 @dataclass(frozen=True)
 class TaskSettings(Settings):
-    task: Literal["arithmetic", "math", "code"] = setting("arithmetic", "what to learn")
+    task: str = setting("arithmetic", "arithmetic, math, code, or MODULE:CLASS for your own Task")
     data: str | None = setting(None, "a JSON Lines file, or a Hugging Face data set or its folder")
     data_config: str | None = setting(None, "the data set's configurations, joined by commas")
     data_split: str | None = setting(None, "its split, or several joined by + (default: train)")
     validation_size: int | None = setting(
         None, "problems held out (default: the task's own)", at_least=0
     )
-    score_seconds: int = setting(5, "CPU time to score one response", at_least=1, below=10**6)
+    score_seconds: int = setting(5, "time to score one response", at_least=1, below=10**6)
     score_megabytes: int = setting(512, "memory to score one response", at_least=64, below=10**7)
     score_jobs: int | None = setting(
         None, "responses scored at once (default: the cores, up to 16)", at_least=1
     )
     unsafe_no_sandbox: bool = setting(False, "run generated code with no sandbox")
+    reward: str | None = setting(None, "MODULE:FUNCTION, which scores responses to the data")
+    pass_reward: float = setting(1.0, "the least reward of yours that pass@1 counts as correct")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reward is None:
+            if self.task not in _BUILT_IN_TASKS and not _CODE_NAME.fullmatch(self.task):
+                choices = ", ".join(_BUILT_IN_TASKS)
+                raise SettingError(
+                    "task", f"must be one of {choices} or MODULE:CLASS, not {self.task!r}"
+                )
+            for name in ("data_config", "data_split") if ":" in self.task else ():
+                if getattr(self, name) is not None:
+                    raise SettingError(name, "is not passed to a task of your own")
+            return
+        if not _CODE_NAME.fullmatch(self.reward):
+            raise SettingError(
+                "reward", f"must be MODULE:FUNCTION, as in rewards.py:score, not {self.reward!r}"
+            )
+        if self.task not in ("arithmetic", "custom"):
+            raise SettingError("reward", f"cannot be used with the task {self.task}")
+        if self.data is None:
+            raise SettingError("data", "is needed with a reward: a file with a prompt on each line")
+        object.__setattr__(self, "task", "custom")  # So that no log says that it was arithmetic.
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,8 @@ def _train(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None
     for number in _STOP_SIGNALS:
         signal.signal(number, stop_after_this_step)
     trainer.run()
+    if args.windows and shown >= args.windows:
+        trainer.evaluate()
 
 
 def _generate(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None:

@@ -13,6 +13,7 @@ from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, PulseError
 from pulse_rl._rl.roles.parsing import parse
 from pulse_rl._rl.roles.settings import NamedModel, RunSettings
+from pulse_rl._rl.roles.windows import Rules
 from pulse_rl._rl.settings import SettingError, TaskSettings, check_choice
 from pulse_rl._rl.tasks import Task, load_task
 
@@ -55,10 +56,29 @@ class Config:
     def model_name_or_path(self) -> str:
         return self._path_or_name(self.settings.model.name)
 
-    def load_task(self) -> Task:
+    @property
+    def task_name(self) -> str:
+        """As the rules give it. Each machine may keep a user's code in a different place."""
+        return "custom" if ":" in self.settings.task.task else self.settings.task.task
+
+    def load_task(self, scoring: bool = True) -> Task:
         task = self.settings.task
         with self.naming_keys():
-            return load_task(replace(task, data=task.data and self._path_or_name(task.data)))
+            task = replace(task, data=task.data and self._path_or_name(task.data))
+            return load_task(task, self.file.parent, scoring)
+
+    def check_task(self, task: Task, rules: Rules) -> None:
+        """Raises unless `task` has the trainer's problems."""
+        if rules.task != self.task_name:
+            raise self.mistake(
+                "task.task", f"is {self.task_name!r}, and the trainer's is {rules.task!r}"
+            )
+        if rules.task_sha256 != task.sha256():
+            raise self.mistake(
+                "[task]",
+                f"gives other problems ({len(task.train)} to train on) than the trainer has "
+                f"({rules.problems}); compare task.data, its contents and task.validation_size",
+            )
 
     def public_keys(self, role: str) -> tuple[str, ...]:
         """Those under `keys.ROLE`, in hex and sorted. A folder stands for its `.pub` files."""

@@ -14,6 +14,7 @@ from pulse_rl._errors import PulseError
 from pulse_rl._rl.files import lock_folder
 from pulse_rl._rl.roles.commands import positive
 from pulse_rl._rl.roles.settings import DEFAULT_MODEL
+from pulse_rl._rl.tasks.user_code import located
 
 DESCRIPTION = "Run a trainer, workers and a validator on this machine."
 EXAMPLES = {
@@ -23,6 +24,7 @@ EXAMPLES = {
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PATH_KEYS = ("model.name", "task.data")
+_CODE_KEYS = ("task.task", "task.reward")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +54,9 @@ def run(args: argparse.Namespace) -> int:
     for key in _PATH_KEYS:
         if isinstance(value := changes.get(key), str) and Path(value).expanduser().exists():
             changes[key] = str(Path(value).expanduser().absolute())
+    for key in _CODE_KEYS:
+        if isinstance(value := changes.get(key), str):
+            changes[key] = located(value, Path())
     signals: list[int] = []
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.

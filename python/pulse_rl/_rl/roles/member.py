@@ -49,7 +49,8 @@ class Member:
         state = config.path(config.settings.state) / f"{role}-{self.name[:16]}"
         stack.enter_context(lock_folder(state, f"another {role} is already running"))
         self._model_folder = state / "model"
-        self.task = config.load_task()
+        self._scores = role == "validator"
+        self.task = config.load_task(self._scores)
         # An upload may come late, so a validator must be able to go back to any open window.
         self._keeps_history = role == "validator"
         self._skips_versions = role == "worker" and not config.settings.worker.audit
@@ -107,13 +108,13 @@ class Member:
                 f"the run uses version {rules.proof} of the proof, and this is version "
                 f"{PROOF_VERSION}; upgrade pulse-rl"
             )
-        if rules.task != (own := config.settings.task.task):
-            raise config.mistake("task.task", f"is {own!r}, and the trainer's is {rules.task!r}")
-        if rules.task_sha256 != self.task.sha256():
+        config.check_task(self.task, rules)
+        if self._scores and rules.reward_sha256 != self.task.reward_sha256:
+            task = config.settings.task
             raise config.mistake(
-                "[task]",
-                f"gives other problems ({len(self.task.train)} to train on) than the trainer has "
-                f"({rules.problems}); compare task.data, its contents and task.validation_size",
+                "task.reward" if task.reward else "task.task",
+                f"{task.reward or task.task} is not the trainer's reward. Compare its source, the "
+                "files that it imports from beside it, and task.pass_reward",
             )
         for table, name in _SET_BY_THE_TRAINER:
             trainers = getattr(rules, name)

@@ -65,6 +65,7 @@ class BufferSettings(Settings):
 @dataclass(frozen=True)
 class TrainerSettings(Settings):
     save_every: int = setting(20, "steps between checkpoints; 0 for none", at_least=0)
+    eval_every: int = setting(20, "steps between measures of pass@1; 0 for none", at_least=0)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class GroupRewards:
     group: int
     rewards: tuple[float, ...]
     correct: tuple[bool, ...]
+    errors: tuple[str, ...] = ()  # For each rollout, why its reward failed; empty if none did.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Rules:
     temperature: float
     proof: int  # Its version.
     agreement: int = 1  # How many validators must accept a group.
+    reward_sha256: str = ""  # Of the user's code. The code itself is never in the bucket.
 
 
 class Assignment(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from pulse_rl._rl.tasks.split import split_problems
-from pulse_rl._rl.tasks.task import Problem, Score, Task
+from pulse_rl._task import Problem, Score, Task
 
 _LEADING_NUMBER = re.compile(r"\s*([0-9]+)(.*)", re.DOTALL)
 

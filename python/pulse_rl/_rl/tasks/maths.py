@@ -12,7 +12,7 @@ from pulse_rl._rl.tasks.equivalence import Equivalence
 from pulse_rl._rl.tasks.responses import ASK_FOR_REASONING, last_boxed, split_reasoning
 from pulse_rl._rl.tasks.rows import Row, read_rows
 from pulse_rl._rl.tasks.split import split_problems
-from pulse_rl._rl.tasks.task import Problem, Score, Task
+from pulse_rl._task import Problem, Score, Task
 
 _INSTRUCTION = (
     f"{ASK_FOR_REASONING} Then give the final answer alone between <answer> and </answer>, "

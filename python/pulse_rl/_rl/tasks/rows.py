@@ -10,7 +10,9 @@ from typing import Any
 from pulse_rl._errors import CorruptError, InvalidArgumentError, NotFoundError
 from pulse_rl._json_file import read_json_values
 from pulse_rl._rl.settings import SettingError, TaskSettings
+from pulse_rl._task import Prompt, canonical_json
 
+_DEEPEST = 64  # Lists and objects within each other, in one row.
 _FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".gz", ".parquet"}
 
 
@@ -47,6 +49,28 @@ class Row:
             raise self.error(f"{name!r} must be a list of strings, not {value!r:.40}")
         return [self._encodable(name, item) for item in items if item.strip()]
 
+    def prompt(self) -> Prompt:
+        """Unlike `text`, it keeps the spaces at the ends, which a model sees."""
+        self._check_depth()
+        if self._get("prompt") in (None, "", []):
+            raise self.lacks("prompt")
+        try:
+            return checked_prompt(self.fields["prompt"])
+        except InvalidArgumentError as error:
+            raise self.error(str(error)) from None
+
+    def columns(self) -> dict[str, Any]:
+        """Every field but the prompt."""
+        return {name: self._get(name) for name in self.fields if name != "prompt"}
+
+    def _check_depth(self) -> None:
+        level: list[Any] = [self.fields]
+        for _ in range(_DEEPEST):
+            inner = (one.values() if isinstance(one, dict) else one for one in level)
+            if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+                return
+        raise self.error(f"it is nested more than {_DEEPEST} deep")
+
     def _get(self, name: str) -> Any:
         value = self.fields.get(name)
         return None if isinstance(value, float) and math.isnan(value) else value  # pandas' gaps.
@@ -58,6 +82,26 @@ class Row:
         except UnicodeEncodeError as error:
             raise self.error(f"{name!r} holds half a character, {text[error.start]!a}") from None
         return text.replace("\r\n", "\n")
+
+
+def checked_prompt(value: Any) -> Prompt:
+    def is_message(one: Any) -> bool:
+        return isinstance(one, dict) and all(
+            isinstance(one.get(k), str) for k in ("role", "content")
+        )
+
+    is_chat = isinstance(value, list | tuple) and value and all(map(is_message, value))
+    if not is_chat and not (isinstance(value, str) and value.strip()):
+        raise InvalidArgumentError(
+            "a prompt must be text, or a list of messages that each have a 'role' and a 'content' "
+            f"of text, not {value!r:.60}"
+        )
+    try:
+        canonical_json(value).encode()
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise InvalidArgumentError(f"a prompt holds half a character, {half!a}") from None
+    return list(map(dict, value)) if is_chat else str(value)
 
 
 def read_rows(settings: TaskSettings) -> list[Row]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pulse_rl._rl.settings import SettingError
-from pulse_rl._rl.tasks.task import Problem
+from pulse_rl._task import Problem, canonical_json
 
 
 def split_problems(
@@ -16,7 +16,7 @@ def split_problems(
     A prompt that is held out is never trained on, however often it is repeated.
     """
     ordered = sorted(problems, key=_shuffle_key)
-    distinct = {problem.prompt: problem for problem in ordered}
+    distinct = {problem.text: problem for problem in ordered}
     if size is None:
         size = min(default_size, len(distinct) // 5)
     if size >= len(distinct):
@@ -28,13 +28,15 @@ def split_problems(
         subjects[problem.subject].append(problem)
     # Each subject is spread evenly through this order, so any prefix has them in proportion.
     interleaved = sorted(
-        ((rank + 0.5) / len(members), subject, problem.prompt)
+        ((rank + 0.5) / len(members), subject, problem.text)
         for subject, members in subjects.items()
         for rank, problem in enumerate(members)
     )
     held_out = {prompt: distinct[prompt] for _, _, prompt in interleaved[:size]}
-    return [p for p in ordered if p.prompt not in held_out], list(held_out.values())
+    return [p for p in ordered if p.text not in held_out], list(held_out.values())
 
 
-def _shuffle_key(problem: Problem) -> tuple[bytes, str]:
-    return hashlib.sha256(problem.prompt.encode(errors="replace")).digest(), repr(problem)
+def _shuffle_key(problem: Problem) -> tuple[bytes, str, str]:
+    prompt_hash = hashlib.sha256(problem.text.encode(errors="replace")).digest()
+    rest = problem.answer, problem.tests, problem.setup, problem.subject
+    return prompt_hash, repr(rest), canonical_json(dict(problem.columns))

@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -22,9 +23,9 @@ from pulse_rl._rl.roles.background import Background
 from pulse_rl._rl.roles.bucket import Bucket
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import OnEvent
-from pulse_rl._rl.roles.settings import RunSettings
 from pulse_rl._rl.roles.training.buffer import Drawn, ReplayBuffer
 from pulse_rl._rl.roles.training.buffer_filler import BufferFiller
+from pulse_rl._rl.roles.training.run_log import RunLog
 from pulse_rl._rl.roles.training.schedule import Schedule
 from pulse_rl._rl.roles.training.standings import Standings
 from pulse_rl._rl.roles.training.used_groups import UsedGroups, read_used_groups, write_used_groups
@@ -55,13 +56,17 @@ class Trainer:
         used = bucket.retry(partial(self._read_own_state, feed.newest))
 
         task, policy = config.load_task(), _load_policy(config)
-        sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
+        self._sampler = sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
         # A prompt that does not fit the model stops the trainer now, and not a worker later.
         prompts = [sampler.prompt_tokens(problem) for problem in task.train]
-        rules = _rules(settings, sampler)
+        for problem in task.validation if settings.trainer.eval_every else ():
+            sampler.prompt_tokens(problem)
+        rules = _rules(config, sampler)
         self.learner = Learner(policy, settings.grpo, rules.temperature)
         self.step = self._saved_step = max(self._checkpoints.steps(), default=0)
         self._resume(feed.newest, rules)
+        self._log = RunLog(config, rules, self.step)
+        self._evaluated_step = -1
 
         self.buffer = ReplayBuffer[ScoredGroup](settings.buffer, used.uses)
         self._standings = standings = Standings(state, settings.suspension)
@@ -134,7 +139,26 @@ class Trainer:
         if every and self.step >= self._saved_step + every:
             self._saved_step = self.step
             self._disk_jobs.append(self._on_disk(partial(self._save, self.step)))
+        if (every := self._settings.trainer.eval_every) and self.step % every == 0:
+            self.evaluate(self.stopping.is_set)  # Last, so that the workers have their window.
         return bool(batch)
+
+    def evaluate(self, give_up: Callable[[], bool] = lambda: False) -> None:
+        """Logs held-out pass@1, once for a step."""
+        problems, size = self._sampler.task.validation, self._settings.sampling.sampling_batch
+        if not problems or not self._settings.trainer.eval_every:
+            return
+        if self._evaluated_step == self.step:
+            return
+        solved = 0
+        for first in range(0, len(problems), size):
+            if give_up():
+                return
+            some = problems[first : first + size]
+            solved += round(self._sampler.pass_at_1(some) * len(some))
+        self._evaluated_step = self.step
+        self._log.add_pass_at_1(self.step, solved / len(problems))
+        _logger.info("step %d: held-out pass@1 %.3f", self.step, solved / len(problems))
 
     def _read_own_state(self, newest: Window | None) -> UsedGroups:
         """Refuses to put untrained weights over a run, or one run's weights into another."""
@@ -194,8 +218,10 @@ class Trainer:
 
     def _train(self, batch: dict[Drawn, ScoredGroup]) -> None:
         self._disk_jobs.append(self._on_disk(self._write_used))
-        self.learner.step(list(batch.values()))
+        began = time.perf_counter()
+        report = self.learner.step(list(batch.values()))
         self.step += 1
+        self._log.add_step(self.step, report, time.perf_counter() - began)
         self._stats.add_step(batch)
         new = ("/".join(map(str, drawn.id)) for drawn in batch if drawn.is_new)
         _logger.debug("step %d trained on these as new: %s", self.step, " ".join(new))
@@ -225,7 +251,9 @@ class Trainer:
 
     def _on_open(self, window: Window, weight_bytes: int) -> None:
         self.buffer.advance(window.oldest_open, window.number)
-        if (line := self._stats.begin(window, weight_bytes)) is not None:
+        line = self._stats.begin(window, weight_bytes)
+        self._log.add_window(window, weight_bytes, line)
+        if line is not None:
             self._report(line | {"buffer": len(self.buffer)})
 
     def _write_used(self) -> None:
@@ -268,9 +296,10 @@ def _load_policy(config: Config) -> Policy:
             raise SettingError("name", f"is wrong: {error}") from None
 
 
-def _rules(settings: RunSettings, sampler: Sampler) -> Rules:
+def _rules(config: Config, sampler: Sampler) -> Rules:
+    settings = config.settings
     return Rules(
-        task=settings.task.task,
+        task=config.task_name,
         task_sha256=sampler.task.sha256(),
         problems=len(sampler.task.train),
         parameters=sampler.model.num_parameters(),
@@ -281,4 +310,5 @@ def _rules(settings: RunSettings, sampler: Sampler) -> Rules:
         temperature=settings.sampling.temperature,
         proof=PROOF_VERSION,
         agreement=settings.validator.agreement,
+        reward_sha256=sampler.task.reward_sha256,
     )

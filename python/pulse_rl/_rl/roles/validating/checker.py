@@ -141,7 +141,9 @@ def _rewards(
     for group in passed:
         own = [next(scores) for _ in groups[group]]
         rewards = tuple(float(score.reward) for score in own)
-        rewarded.append(GroupRewards(group, rewards, tuple(bool(score.correct) for score in own)))
+        correct = tuple(bool(score.correct) for score in own)
+        errors = tuple(score.error for score in own)
+        rewarded.append(GroupRewards(group, rewards, correct, errors if any(errors) else ()))
     return tuple(rewarded)
 
 
