@@ -3,16 +3,18 @@
 import hashlib
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from pulse_rl import digest
 from pulse_rl._rl.decoding import Tokens
+from pulse_rl._rl.draws import misses, pick, races
 from pulse_rl._rl.policy import Model, Policy, Tokenizer
 from pulse_rl._rl.replay import Replay, replay
 from pulse_rl._rl.rollouts import Rollout, Sampler
@@ -41,6 +43,14 @@ class OtherModel(Setup):
 
 
 @dataclass(frozen=True)
+class NearTies(Setup):
+    """A cheat who takes the draw's runner-up if it lost by at most `within` nats."""
+
+    within: float = 0.0
+    most: int = 0  # Times in a response.
+
+
+@dataclass(frozen=True)
 class Assignment:
     """The problems that a worker is given. A list of rollouts holds one group after another."""
 
@@ -66,6 +76,8 @@ class Assignment:
         tokenizer = _tokenizer(self.model)
         model.generation_config.eos_token_id = tokenizer.eos_token_id
         settings = SamplingSettings(rollouts=self.group_size, sampling_batch=setup.batch)
+        if isinstance(setup, NearTies):
+            return _Choosing(setup, model, tokenizer, self.task, settings)
         return (_Endless if self.endless else Sampler)(model, tokenizer, self.task, settings)
 
     def sample(self, setup: Setup) -> list[Rollout]:
@@ -109,6 +121,31 @@ class Assignment:
 class _Endless(Sampler):
     def ends_response(self, token: int) -> bool:
         return False
+
+
+class _Choosing(_Endless):
+    def __init__(self, setup: NearTies, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._setup = setup
+        self._taken: Counter[bytes] = Counter()
+
+    def _pick(
+        self, logits: torch.Tensor, rows: list[int], seeds: list[bytes] | None, position: int
+    ) -> list[tuple[int, float]]:
+        assert seeds is not None
+        picks = super()._pick(logits, rows, seeds, position)
+        for i, (row, seed) in enumerate(zip(rows, seeds, strict=True)):
+            if self._taken[seed] < self._setup.most:
+                chances = logits[row : row + 1].float().softmax(-1)
+                second = pick(
+                    chances.index_fill(1, torch.tensor(picks[i][0]), 0), [0], [seed], position
+                )
+                token = int(second)
+                lost_by = misses(races(chances, second).numpy(), [token], seed, position)[0]
+                if lost_by <= self._setup.within:
+                    picks[i] = token, float(chances[0, token].log())
+                    self._taken[seed] += 1
+        return picks
 
 
 @lru_cache(maxsize=1)

@@ -118,7 +118,7 @@ def edits(assignment: Assignment) -> Iterator[Trial]:
     old_proofs = [claim.proof for claim in true.claims()]
     yield replace(edited, label="One token edited", target="reject", proofs=old_proofs)
     yield replace(edited, label="One token edited, proof remade from the old states")
-    yield _rescored("One token edited, rescored", edited)
+    yield rescored("One token edited, rescored", edited)
 
 
 def other_weights(assignment: Assignment, other_model: str) -> Iterator[Trial]:
@@ -129,7 +129,7 @@ def other_weights(assignment: Assignment, other_model: str) -> Iterator[Trial]:
     }.items():
         wrong = trial(name, assignment, worker, right)
         yield replace(wrong, target="reject")
-        yield _rescored(f"{name}, rescored", wrong)
+        yield rescored(f"{name}, rescored", wrong)
     yield trial("8-bit weights", assignment, replace(right, bits=8), right)
 
 
@@ -148,7 +148,7 @@ def stale(assignment: Assignment, first: str, later: Mapping[int, str]) -> Itera
         yield trial(label, assignment, Setup(first, "fp32"), Setup(folder, "fp32"))
 
 
-def _rescored(label: str, written: Trial) -> Trial:
+def rescored(label: str, written: Trial) -> Trial:
     """The cheat scores its text with the right model, and gets exactly the validator's states."""
     rollouts = [
         Rollout(rollout.tokens, tuple(replayed.logprobs), replayed.hidden)

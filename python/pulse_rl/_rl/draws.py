@@ -44,10 +44,12 @@ def races(probabilities: Tensor, tokens: Tensor) -> Tensor:
     return torch.stack(on_path, dim=1).clamp(min=torch.finfo(torch.float32).tiny).log()
 
 
-def misses(races: NDArray[np.float32], tokens: Sequence[int], seed: bytes) -> NDArray[np.float64]:
-    """The nats by which each token of a response lost its races: 0 for one that `seed` picks."""
+def misses(
+    races: NDArray[np.float32], tokens: Sequence[int], seed: bytes, first: int = 0
+) -> NDArray[np.float64]:
+    """The nats by which each token, from position `first`, lost its races: 0 if `seed` picks it."""
     levels = races.shape[1]
-    scores = races + _noise(((seed, position) for position in range(len(tokens))), levels)
+    scores = races + _noise(((seed, first + offset) for offset in range(len(tokens))), levels)
     path = np.array(tokens)[:, None] // _BRANCHES ** np.arange(levels)[::-1] % _BRANCHES
     own = np.take_along_axis(scores, path[..., None], axis=2)[..., 0]
     return np.asarray((scores.max(2) - own).sum(1), np.float64)

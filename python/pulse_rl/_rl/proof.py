@@ -14,6 +14,7 @@ from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.decoding import Tokens
 from pulse_rl._rl.draws import misses, rollout_seed
+from pulse_rl._rl.pooling import Drift
 from pulse_rl._rl.replay import Replay, Values, replay
 from pulse_rl._rl.rollouts import Sampler
 from pulse_rl._rl.tolerances import Tolerances
@@ -25,8 +26,10 @@ __all__ = [
     "Passed",
     "Rejection",
     "Tolerances",
+    "burst_needed",
     "check_group",
     "check_text",
+    "drift_of",
     "logprobs_agree",
     "make_proof",
 ]
@@ -36,6 +39,11 @@ PROOF_BYTES_PER_TOKEN = _core.PROOF_BYTES_PER_TOKEN
 
 Check: TypeAlias = Literal["form", "ending", "proof", "logprobs", "draws"]
 
+_MISMATCHES: dict[Check, str] = {
+    "proof": "the proof does not match the model's hidden states",
+    "logprobs": "the log-probabilities are not the model's",
+    "draws": "the text is not what the assigned draws select",
+}
 _LOWEST_LOGPROB = float(np.finfo(np.float32).min)
 
 
@@ -119,15 +127,21 @@ def measure(claim: Claim, replayed: Replay) -> Errors:
 
 def find_rejections(errors: Errors, limits: Tolerances, temperature: float) -> Iterator[Rejection]:
     """A rejection for each measure that is past its tolerance."""
-    if excess := _excess(errors.proof, limits.proof_drift, limits.proof_burst):
-        yield Rejection("proof", f"the proof does not match the model's hidden states {excess}")
-    gain = max(1 / temperature, 1)  # A low temperature magnifies drift in the logits.
-    if excess := _excess(
-        errors.logprobs, gain * limits.logprobs_drift, gain * limits.logprobs_burst
-    ):
-        yield Rejection("logprobs", f"the log-probabilities are not the model's {excess}")
-    if excess := _excess(errors.draws, gain * limits.draws_drift, gain * limits.draws_burst):
-        yield Rejection("draws", f"the text is not what the assigned draws select {excess}")
+    for check, mismatch in _MISMATCHES.items():
+        drift, burst = (limits.at(temperature, check, kind) for kind in ("drift", "burst"))
+        if excess := _excess(getattr(errors, check), drift, burst):
+            yield Rejection(check, f"{mismatch} {excess}")
+
+
+def burst_needed(errors: Values, drift: float) -> float:
+    """The least burst with which these errors pass."""
+    start, end = _worst_run(errors, drift)
+    return float((errors[start:end] - drift).sum()) / (1 + math.log(len(errors)))
+
+
+def drift_of(group: Sequence[Errors]) -> Drift:
+    by_rollout = (Drift(len(one.proof), *(float(e @ e) for e in one)) for one in group)
+    return sum(by_rollout, Drift())
 
 
 def logprobs_agree(
@@ -173,15 +187,19 @@ def _excess(errors: Values, drift: float, burst: float) -> str | None:
     """Describes the run of tokens that most exceeds `drift` a token, if `burst` cannot cover it."""
     if not (finite := np.isfinite(errors)).all():
         return f"at token {finite.argmin()}, where the model's output is not finite"
-    totals = np.concatenate([[0], np.cumsum(errors - drift)])
-    end = int((totals - np.minimum.accumulate(totals)).argmax())
-    start = int(totals[: end + 1].argmin())
-    allowance = burst * (1 + math.log(len(errors)))
-    if totals[end] - totals[start] <= allowance:
+    if burst_needed(errors, drift) <= burst:
         return None
+    start, end = _worst_run(errors, drift)
+    allowance = burst * (1 + math.log(len(errors)))
     where = f"token {start}" if end == start + 1 else f"tokens {start} to {end - 1}"
     limit = drift + allowance / (end - start)
     return f"at {where}: off by {errors[start:end].mean():.3g} a token, with {limit:.3g} allowed"
+
+
+def _worst_run(errors: Values, drift: float) -> tuple[int, int]:
+    totals = np.concatenate([[0], np.cumsum(errors - drift)])
+    end = int((totals - np.minimum.accumulate(totals)).argmax())
+    return int(totals[: end + 1].argmin()), end
 
 
 def _floats(hidden: Tensor) -> NDArray[np.float32]:

@@ -84,6 +84,7 @@ class ValidatorSettings(Settings):
 class SuspensionSettings(Settings):
     failures: int = setting(3, "rejected uploads that suspend a key; 0 for never", at_least=0)
     uploads: int = setting(16, "among this many of its latest", at_least=1, below=257)
+    pooled: bool = setting(True, "also suspend a key whose pooled errors are too high")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,9 +112,11 @@ class RunSettings:
 
     def __post_init__(self) -> None:
         scheme, is_url, _ = self.bucket.partition("://")
-        if not self.bucket.strip() or (is_url and scheme not in ("s3", "file")):
+        if not self.bucket.strip() or (is_url and scheme in ("http", "https")):
             raise SettingError(
-                "bucket", f"must be a folder or s3://bucket/prefix, not {self.bucket!r}"
+                "bucket",
+                f"must be a folder or s3://bucket/prefix, or another store that can be written, "
+                f"not {self.bucket!r}",
             )
         if not 0 < self.poll <= 3600:
             raise SettingError("poll", f"must be above 0 and at most 3600, not {self.poll}")

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from pulse_rl import _core
 from pulse_rl._errors import CorruptError, UnsupportedError, UntrustedError
-from pulse_rl._rl.proof import PROOF_BYTES_PER_TOKEN
+from pulse_rl._rl.proof import PROOF_BYTES_PER_TOKEN, Claim, make_proof
 from pulse_rl._rl.roles.records import sign, verify
-from pulse_rl._rl.roles.windows import Rules, Window
+from pulse_rl._rl.roles.windows import Assignment, Rules, Window
+from pulse_rl._rl.rollouts import Group
 
 MAX_HEADER_BYTES = 16 << 10
 _TOKEN_BYTES = 4 + 4 + PROOF_BYTES_PER_TOKEN
@@ -46,6 +47,22 @@ class Upload:
     digest: str
     problems: tuple[_Int64, ...]
     arrays_sha256: str
+
+
+def with_proofs(assignment: Assignment, group: Group) -> list[Response]:
+    responses = []
+    for index, rollout in enumerate(group.rollouts):
+        assert rollout.hidden is not None
+        proof = make_proof(rollout.hidden, rollout.tokens, assignment.proof_key(index))
+        responses.append(Response(rollout.tokens, rollout.logprobs, proof))
+    return responses
+
+
+def claims_of(assignment: Assignment, responses: Sequence[Response]) -> list[Claim]:
+    return [
+        Claim(*response, assignment.proof_key(index), assignment.seed, index)
+        for index, response in enumerate(responses)
+    ]
 
 
 def max_upload_bytes(rules: Rules) -> int:

@@ -1,21 +1,23 @@
 """What a validator signs: a verdict on each upload, and each worker's running score."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pulse_rl._errors import CorruptError
+from pulse_rl._rl.pooling import Drift
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.bucket import Bucket
 
 
 @dataclass(frozen=True)
 class GroupRewards:
-    """The rewards of an accepted group."""
+    """The rewards of an accepted group, and how far it was from the validator's own pass."""
 
     group: int
     rewards: tuple[float, ...]
     correct: tuple[bool, ...]
     errors: tuple[str, ...] = ()  # For each rollout, why its reward failed; empty if none did.
+    drift: Drift = field(default_factory=Drift)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pulse_rl._errors import PulseError
-from pulse_rl._rl.proof import make_proof
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import OnEvent
 from pulse_rl._rl.roles.member import Member
 from pulse_rl._rl.roles.policy_copy import PolicyCopy
-from pulse_rl._rl.roles.uploads import Response, pack
-from pulse_rl._rl.roles.windows import Assignment, Window
-from pulse_rl._rl.rollouts import Group
+from pulse_rl._rl.roles.uploads import Response, pack, with_proofs
+from pulse_rl._rl.roles.windows import Window
 
 _logger = logging.getLogger("pulse_rl")
 
@@ -45,7 +43,7 @@ class Worker:
             [assignment.seed for assignment in assignments],
             keep_hidden=True,
         )
-        return list(map(_with_proofs, assignments, groups))
+        return list(map(with_proofs, assignments, groups))
 
     def _answer(self) -> bool:
         self._feed.refresh()
@@ -107,12 +105,3 @@ class Worker:
                 }
             )
         self._answered, self._unsent = window.number, None
-
-
-def _with_proofs(assignment: Assignment, group: Group) -> list[Response]:
-    responses = []
-    for index, rollout in enumerate(group.rollouts):
-        assert rollout.hidden is not None
-        proof = make_proof(rollout.hidden, rollout.tokens, assignment.proof_key(index))
-        responses.append(Response(rollout.tokens, rollout.logprobs, proof))
-    return responses

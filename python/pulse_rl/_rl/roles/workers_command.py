@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_rl._errors import InvalidArgumentError, NotFoundError
+from pulse_rl._rl.pooling import MOST_POINTS
 from pulse_rl._rl.roles.events import printable, short_key
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def _as_json(key: str, file: Path | None, status: str, standing: "Standing") -> 
             "why": standing.suspended,
             "uploads": standing.uploads,
             "failures": [asdict(failure) for failure in standing.failures],
+            "points": standing.evidence.points,
         }
     )
 
@@ -83,5 +85,8 @@ def _describe(key: str, file: Path | None, status: str, standing: "Standing") ->
     lines = [f"{name}: {status}, after {standing.uploads} uploads"]
     if standing.suspended:
         lines.append(f"  suspended because {standing.suspended}")
+    for check, points in standing.evidence.points.items():
+        if points:
+            lines.append(f"  pooled {check} errors: {points} points; {MOST_POINTS} suspend it")
     lines += [f"  window {f.window}: {f.reason}: {f.detail}" for f in standing.failures]
     return "\n".join(map(printable, lines))

@@ -29,7 +29,7 @@ def load(folder, content):
         ('keys.trainer = "k"', "bucket is missing"),
         ('bucket = "b"', "keys is missing"),
         ('bucket = "b"\n[keys]', "keys.trainer is missing"),
-        ('bucket = "gs://b"\nkeys.trainer = "k"', "bucket must be a folder or s3://"),
+        ('bucket = "https://b"\nkeys.trainer = "k"', "bucket must be a folder or s3://"),
         (LEAST + "[window]", "window is not a known key; did you mean windows?"),
         (LEAST + "[buffer]\ndecai = 0.5", "buffer.decai is not a known key; did you mean decay?"),
         (LEAST + "[sampling]\nlr = 1e-6", "sampling.lr is not a known key; did you mean grpo.lr?"),

@@ -42,7 +42,9 @@ def verdict_on(cluster, window, groups, **settings):
 def test_no_bad_group_reaches_the_trainer_however_long_its_worker_was_honest(cluster):
     cluster.settings["suspension.failures"] = 0
     trainer = cluster.start("worker", "validator", "trainer")
-    cluster.run_windows(4)
+    for _ in range(4):
+        assert cluster.nodes["worker"].work()
+        cluster.run_windows(1, "trainer", "validator")
     for group in range(4):
         window = cluster.newest_window()
         groups = spoiled(cluster.nodes["worker"].generate(window), group, count=1)

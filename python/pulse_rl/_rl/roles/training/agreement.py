@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulse_rl._rl.pooling import Drift
 from pulse_rl._rl.proof import Tolerances, logprobs_agree
 from pulse_rl._rl.roles.verdicts import GroupRewards, Verdict
 from pulse_rl._rl.roles.windows import Rules
 from pulse_rl._rl.rollouts import Rollout
+from pulse_rl._rl.tolerances import MEASURES
 
 _REWARD_ROUNDING = 1e-6
 
@@ -84,4 +86,7 @@ def _merged(versions: Sequence[Accepted]) -> Accepted:
         Rollout(same[0].tokens, tuple(np.median([one.logprobs for one in same], axis=0).tolist()))
         for same in zip(*(version.rollouts for version in versions), strict=True)
     )
-    return Accepted(versions[0].rewards, rollouts)
+    # The least, so that no validator can have a worker suspended by itself.
+    least = (min(getattr(one.rewards.drift, check) for one in versions) for check in MEASURES)
+    drift = Drift(sum(len(rollout.tokens) for rollout in rollouts), *least)
+    return Accepted(replace(versions[0].rewards, drift=drift), rollouts)

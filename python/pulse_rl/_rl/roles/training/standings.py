@@ -1,4 +1,4 @@
-"""Each worker's record with the trainer, which suspends a key that keeps failing.
+"""Each worker's record with the trainer, which suspends a key that keeps failing or drifting.
 
 It is a file in the trainer's state. The operator restores a key by leaving a request beside it.
 """
@@ -11,10 +11,12 @@ from pathlib import Path
 
 from pulse_rl import _core
 from pulse_rl._rl.files import replace_text
+from pulse_rl._rl.pooling import Evidence
 from pulse_rl._rl.roles.events import short_key
 from pulse_rl._rl.roles.settings import SuspensionSettings
 from pulse_rl._rl.roles.training.state_files import read_state_file, write_state_file
 from pulse_rl._rl.roles.verdicts import Verdict
+from pulse_rl._rl.tolerances import Tolerances
 
 _FILE = "standings.json"
 _REQUESTS = "restore"
@@ -34,6 +36,7 @@ class Failure:
 class Standing:
     uploads: int = 0
     failures: list[Failure] = field(default_factory=list)  # The recent ones.
+    evidence: Evidence = field(default_factory=Evidence)
     suspended: str = ""  # Why, if it is.
     first_window: int = 0  # Uploads from before a key was restored are neither used nor counted.
     counted: list[int] = field(default_factory=list)  # Open windows, which a restart reads again.
@@ -45,9 +48,13 @@ class _Stored:
 
 
 class Standings:
-    def __init__(self, folder: Path, settings: SuspensionSettings) -> None:
+    def __init__(
+        self, folder: Path, settings: SuspensionSettings, tolerances: Tolerances, temperature: float
+    ) -> None:
         self._folder = folder
         self._settings = settings
+        self._tolerances = tolerances
+        self._temperature = temperature
         self._workers = read_standings(folder)
         self._lock = threading.Lock()
 
@@ -68,7 +75,8 @@ class Standings:
                 return
             standing.counted = [w for w in standing.counted if w >= oldest_open] + [verdict.window]
             standing.uploads += 1
-            if why := self._count_failures(standing, verdict, failed):
+            why = self._count_failures(standing, verdict, failed) or self._pool(standing, verdict)
+            if why:
                 standing.suspended = f"in window {verdict.window}, {why}"
                 _logger.warning(
                     "suspended worker %s: %s. `pulse-rl workers --restore` lets it back in",
@@ -87,6 +95,12 @@ class Standings:
                     _logger.info("restored worker %s", short_key(worker))
             self.save()
             (self._folder / _REQUESTS / worker).unlink(missing_ok=True)
+
+    def _pool(self, standing: Standing, verdict: Verdict) -> str:
+        for group in verdict.groups if self._settings.pooled else ():
+            if why := standing.evidence.add(group.drift, self._tolerances, self._temperature):
+                return why
+        return ""
 
     def _count_failures(self, standing: Standing, verdict: Verdict, failed: bool) -> str:
         most, among = self._settings.failures, self._settings.uploads

@@ -69,7 +69,9 @@ class Trainer:
         self._evaluated_step = -1
 
         self.buffer = ReplayBuffer[ScoredGroup](settings.buffer, used.uses)
-        self._standings = standings = Standings(state, settings.suspension)
+        self._standings = standings = Standings(
+            state, settings.suspension, settings.tolerances, rules.temperature
+        )
         standings.take_requests(max(feed.open, default=-1) + 1)
         self.stopping = threading.Event()
         self._stats = WindowStats(first_counted=max(feed.open, default=0))

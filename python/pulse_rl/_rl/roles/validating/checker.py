@@ -4,11 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from pulse_rl._rl.proof import Claim, Passed, Rejection, Tolerances, check_group, check_text
+from pulse_rl._rl.proof import (
+    Claim,
+    Passed,
+    Rejection,
+    Tolerances,
+    check_group,
+    check_text,
+    drift_of,
+)
 from pulse_rl._rl.roles.settings import ValidatorSettings
 from pulse_rl._rl.roles.uploads import (
     Rejected,
     Response,
+    claims_of,
     max_upload_bytes,
     pack_logprobs,
     sha256,
@@ -110,13 +119,6 @@ class Checker:
         return passed, next(iter(failures), None)
 
 
-def claims_of(assignment: Assignment, responses: Sequence[Response]) -> list[Claim]:
-    return [
-        Claim(*response, assignment.proof_key(index), assignment.seed, index)
-        for index, response in enumerate(responses)
-    ]
-
-
 def _check_texts(sampler: Sampler, claims: Sequence[Sequence[Claim]]) -> None:
     """These need no forward pass, and allow for no drift, so one failure rejects the upload."""
     for group, members in enumerate(claims):
@@ -143,7 +145,8 @@ def _rewards(
         rewards = tuple(float(score.reward) for score in own)
         correct = tuple(bool(score.correct) for score in own)
         errors = tuple(score.error for score in own)
-        rewarded.append(GroupRewards(group, rewards, correct, errors if any(errors) else ()))
+        drift = drift_of([one.errors for one in passed[group]])
+        rewarded.append(GroupRewards(group, rewards, correct, errors if any(errors) else (), drift))
     return tuple(rewarded)
 
 
