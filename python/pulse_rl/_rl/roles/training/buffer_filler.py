@@ -102,7 +102,7 @@ class BufferFiller:
         accepted = []
         if all(verdict.accepted for verdict in signed.values()):
             copies = self._each(lambda one: self._download(window, *one), list(signed.items()))
-            accepted = [groups for _, groups in copies]
+            accepted = [groups for _, groups in copies][: window.rules.agreement]
             if len(accepted) < window.rules.agreement:
                 return None
         return decide(list(signed.values()), accepted, window.rules, self._tolerances)
