@@ -50,6 +50,7 @@ if _typing.TYPE_CHECKING:
     from pulse_rl._publish.transforms import BlockFp8, Transform
     from pulse_rl._receive.subscriber import Subscriber
     from pulse_rl._receive.update import Update
+    from pulse_rl._task import Problem, Score, Task
 else:
     # These import NumPy or PyTorch, which would double the memory of a process that only follows.
     _IMPORTED_ON_USE = {
@@ -59,6 +60,7 @@ else:
         "_publish.transforms": ["BlockFp8", "Transform"],
         "_receive.subscriber": ["Subscriber"],
         "_receive.update": ["Update"],
+        "_task": ["Problem", "Score", "Task"],
     }
 
     def __getattr__(name: str) -> object:
@@ -94,15 +96,18 @@ __all__ = [
     "LocalIOError",
     "NotFoundError",
     "PatchInfo",
+    "Problem",
     "Publisher",
     "Puller",
     "PulseError",
     "Receipt",
     "Retention",
+    "Score",
     "SparseChange",
     "Store",
     "StreamReplacedError",
     "Subscriber",
+    "Task",
     "TensorInfo",
     "TimedOutError",
     "Transform",

@@ -83,6 +83,9 @@ _COMMANDS: dict[str, Any] = {
     "trainer": "pulse_rl._rl.roles.commands:TRAINER",
     "worker": "pulse_rl._rl.roles.commands:WORKER",
     "validator": "pulse_rl._rl.roles.commands:VALIDATOR",
+    "rollouts": "pulse_rl._rl.roles.rollouts_command",
+    "workers": "pulse_rl._rl.roles.workers_command",
+    "calibrate": "pulse_rl._rl.roles.calibrate_command",
     "completion": SimpleNamespace(
         DESCRIPTION="Print a completion script for bash or zsh.",
         EXAMPLES={
