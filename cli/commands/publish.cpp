@@ -143,8 +143,9 @@ class PublishCommand : public Command {
         {"Sign it, and delete the versions that are no longer kept",
          "pulse publish run/checkpoint-3 s3://my-bucket/run --key trainer.key --keep-versions 20 "
          "--gc"},
-        {"Archive a run in BF16, skipping the checkpoints that are there already",
-         "pulse publish run/checkpoint-* s3://my-bucket/archive --dtype bfloat16"},
+        {"Archive checkpoints (or run/checkpoint-*) in BF16, skipping those already there",
+         "pulse publish run/checkpoint-1 run/checkpoint-2 s3://my-bucket/run-archive --dtype "
+         "bfloat16"},
     }));
     return app;
   }

@@ -25,7 +25,7 @@ std::string_view torch_name(Dtype dtype) {
   return dtype == Dtype::kF64 ? "float64" : "";
 }
 
-// Every conversion goes through F32 and rounds to the nearest even value, as PyTorch's do.
+// Rounds to the nearest even value, as PyTorch does.
 uint32_t shift_rounding(uint32_t bits, unsigned shift) {
   return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
@@ -54,6 +54,15 @@ float from_f16(uint16_t bits) {
   return (bits & 0x8000) != 0 ? -size : size;
 }
 
+// Rounds to the neighbour whose last bit is odd, so that rounding that again to 16 bits gives the
+// same as rounding once.
+float to_odd_f32(double value) {
+  const auto nearest = static_cast<float>(value);
+  const auto bits = std::bit_cast<uint32_t>(nearest);
+  if (nearest == value || std::isnan(value)) return nearest;
+  return std::bit_cast<float>((std::abs(nearest) > std::abs(value) ? bits - 1 : bits) | 1);
+}
+
 template <typename From, typename Widen>
 void convert(ByteView in, const Widen& widen, Dtype to, MutableByteView out) {
   const auto each = [&](const auto& narrow) {
@@ -70,6 +79,7 @@ void convert(ByteView in, const Widen& widen, Dtype to, MutableByteView out) {
 void convert(Dtype from, ByteView in, Dtype to, MutableByteView out) {
   const auto as_float = [](auto value) { return static_cast<float>(value); };
   if (from == Dtype::kF32) return convert<float>(in, as_float, to, out);
+  if (from == Dtype::kF64 && to != Dtype::kF32) return convert<double>(in, to_odd_f32, to, out);
   if (from == Dtype::kF64) return convert<double>(in, as_float, to, out);
   if (from == Dtype::kF16) return convert<uint16_t>(in, from_f16, to, out);
   convert<uint16_t>(

@@ -2,6 +2,7 @@
 
 #include "checkpoint/writer.h"
 #include "patch/checkpoint_notes.h"
+#include "stream/base_model.h"
 #include "tensor/file_names.h"
 
 namespace pulse {
@@ -103,8 +104,24 @@ bool FolderHolder::already_holds(const Replay& replay, const Manifest& version) 
           (links[0].index->base && links[0].index->base->weights == version.target.weights));
 }
 
+// No version can be turned back into the base, so replacing its only copy would lose them all.
+void FolderHolder::refuse_if_original_base(const Manifest& version) const {
+  if (!present_ || !version.base_model || !version.base_model->original) return;
+  for (const FileEntry& file : present_->layout()->files()) {
+    if (!file.holds_tensors ||
+        file_identity(folder_.path() / file.path) != version.base_model->original)
+      continue;
+    fail(Code::kInvalidArgument,
+         "{} is the very checkpoint that the stream was published on, and other workers may need "
+         "it; "
+         "pull into another folder, with this one as the seed",
+         quote(folder_.path().string()));
+  }
+}
+
 std::unique_ptr<Staged> FolderHolder::stage(Download& download, const Manifest& version,
                                             const RunOptions& run) {
+  refuse_if_original_base(version);
   auto staged = std::make_unique<StagedInFolder>(folder_);
   if (already_holds(download.replay(), version)) {
     staged->keep(*present_, run);

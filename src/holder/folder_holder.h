@@ -26,6 +26,8 @@ class FolderHolder final : public Holder {
  private:
   [[nodiscard]] bool already_holds(const Replay& replay, const Manifest& version) const;
 
+  void refuse_if_original_base(const Manifest& version) const;
+
   TargetFolder& folder_;
   std::optional<Position> held_;
   std::shared_ptr<const Checkpoint> present_;

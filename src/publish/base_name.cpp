@@ -114,7 +114,11 @@ BaseModel BaseName::resolve(const Stream& own, const std::optional<SigningKey>& 
   }
   // A stream may be public, so it gets no more of the path than its last part.
   const std::string label = own_name(seed.string());
-  return {kind, is_utf8(label) ? label : ""};
+  BaseModel model{kind, is_utf8(label) ? label : ""};
+  const std::unique_ptr<Checkpoint> checkpoint = Checkpoint::open(seed, {});
+  const auto first = std::ranges::find_if(checkpoint->layout()->files(), &FileEntry::holds_tensors);
+  model.original = file_identity(checkpoint->is_single_file() ? seed : seed / first->path);
+  return model;
 }
 
 void BaseName::check_is(const BaseModel& model, const Stream& own, const Cancel& cancel) const {

@@ -51,6 +51,16 @@ void check_takes_checkpoints(const Publisher::Impl& publisher) {
     fail(Code::kInvalidArgument, "a checkpoint is published by one process, not by ranks");
 }
 
+void note_if_mostly_f32(const Layout& layout, const Observer& observer) {
+  uint64_t bytes = 0;
+  for (const TensorInfo& info : layout.tensors())
+    bytes += info.dtype == Dtype::kF32 ? info.bytes() : 0;
+  if (bytes * 2 <= layout.total_bytes()) return;
+  observer.note(
+      "these weights are F32, of which nearly all change at each step; the dtype bfloat16 makes "
+      "far smaller patches");
+}
+
 }  // namespace
 
 Receipt publish_weights(const std::shared_ptr<Publisher::Impl>& publisher, const Weights& weights,
@@ -108,6 +118,8 @@ void Publisher::publish_checkpoints(const std::vector<fs::path>& checkpoints,
     }
     if (&save == &saves.back()) stored.warn_if_behind(save);
     const Receipt receipt = publish_checkpoint(save.path, version, cancel, cast);
+    if (!cast.dtype && !has_published)
+      note_if_mostly_f32(*impl_->mirror(cancel).label()->layout, options.observer);
     has_published = true;
     on_each({save.path, receipt.info(), receipt});
   }

@@ -67,10 +67,13 @@ AnchorNeed anchor_need(const Manifest& newest, const CommitLog::View& log, uint6
   }
   const uint64_t newest_copy = std::max(log.anchor.version, newest.last_full);
   const bool unmet = std::max(log.anchor_needed_from, newest.anchor_started) > newest_copy;
-  // The first anchors on a base are tiny, but each still costs a pass over the model and its base.
+  // An anchor on a base is cheap to store, so they come twice as often, which shortens a new
+  // worker's route. But the first ones are tiny, and each still costs a pass over the model and its
+  // base.
   constexpr uint64_t kLeastShare = 100;
   const uint64_t enough =
-      std::max(log.anchor.bytes, log.anchor.on_base ? newest.counts.dense_bytes / kLeastShare : 0);
+      log.anchor.on_base ? std::max(log.anchor.bytes / 2, newest.counts.dense_bytes / kLeastShare)
+                         : log.anchor.bytes;
   const bool patches_add_up = log.head && newest_copy == log.anchor.version &&
                               log.head->patch_bytes - log.anchor.patch_bytes >= enough;
   const bool due = anchor_every == 0 && (patches_add_up || version - newest_copy >= kLongestChain);

@@ -45,6 +45,12 @@ BaseTable BaseTable::decode(ByteView bytes) {
   return table;
 }
 
+Hash file_identity(const fs::path& file) {
+  ByteWriter out;
+  out.fixed(File::open(file).stamp());
+  return sha256(out.view());
+}
+
 namespace keys {
 
 std::string base_table(const BaseModel& model) { return "base/" + to_hex(model.table.hash); }

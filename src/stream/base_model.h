@@ -20,6 +20,9 @@ struct BaseTable {
   static BaseTable decode(ByteView bytes);
 };
 
+// The same for a file on every machine that mounts it, and different for a copy of that file.
+Hash file_identity(const fs::path& file);
+
 namespace keys {
 
 // A copy's folder under data/ starts with this, and not with a version.

@@ -153,6 +153,7 @@ Json base_json(const BaseModel& model) {
   }
   out["table"] = {{"bytes", model.table.bytes}, {"sha256", to_hex(model.table.hash)}};
   out["bytes"] = model.bytes;
+  if (model.original) out["original"] = to_hex(*model.original);
   return out;
 }
 
@@ -177,6 +178,7 @@ BaseModel read_base(const Fields& in) {
   const Fields table = in.object("table");
   model.table = {table.number("bytes", kMaxObjectBytes), table.hash("sha256")};
   model.bytes = in.number("bytes", kMaxWeightBytes);
+  if (in.has("original")) model.original = in.hash("original");
   return model;
 }
 

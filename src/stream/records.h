@@ -38,6 +38,8 @@ struct BaseModel {
   Hash manifest{};
   Payload::Object table;
   uint64_t bytes = 0;  // Of the table's tensors.
+  // For a checkpoint: the `file_identity` of one of its files, which may be the only copy there is.
+  std::optional<Hash> original;
 
   // As a user would name it to `publish`, as far as that is known.
   [[nodiscard]] std::string describe() const;

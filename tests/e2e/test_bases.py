@@ -89,6 +89,14 @@ def test_a_folder_that_holds_the_base_is_brought_forward(pulse, publish, run, tm
     assert files_of(tmp_path / "model") == files_of(run[2])
 
 
+def test_a_pull_never_replaces_the_publishers_own_base(pulse, publish, run, tmp_path):
+    publish(run[:2], "--base", shutil.copytree(run[0], tmp_path / "base"))
+    for version in (0, 1):
+        assert "another folder" in pulse.fails("pull", "s", "base", "--version", version, status=2)
+    assert files_of(tmp_path / "base") == files_of(run[0])
+    pulse("pull", "s", shutil.copytree(tmp_path / "base", tmp_path / "copy"))
+
+
 def test_a_missing_or_different_base_is_an_error_that_says_what_is_needed(
     pulse, publish, run, tmp_path
 ):
@@ -186,7 +194,10 @@ def test_a_base_with_other_tensors_is_used_for_those_that_match(pulse, publish, 
     assert files_of(tmp_path / "out") == files_of(run[1])
 
 
-@pytest.mark.parametrize("change", ["extra", "missing", "different"])
+@pytest.mark.parametrize(
+    "change",
+    ["missing", *(pytest.param(n, marks=pytest.mark.slow) for n in ("extra", "different"))],
+)
 def test_a_seed_of_a_version_is_used_for_the_tensors_that_match(pulse, large_run, tmp_path, change):
     for checkpoint in large_run[:3]:
         pulse("publish", checkpoint, "s")
@@ -258,6 +269,21 @@ def test_what_the_hub_sends_is_verified_and_a_broken_download_goes_on(
     pulse("pull", "s", "out", env=machine("w"))
     assert content.requests[-1].headers["range"].startswith("bytes=999-")
     assert files_of(tmp_path / "out") == files_of(run[1])
+
+
+def test_a_hub_that_is_down_is_waited_for_only_by_those_who_need_it(pulse, run, hub, machine):
+    hub.push("org/model", run[0])
+    pulse("publish", run[1], "s", "--base", MODEL, env=machine("t"))
+    down = hub.inject("503")
+    quick = {"PULSE_STORE_BACKOFF": "0.002", "PULSE_STORE_PATIENCE": "0.1"}
+    assert pulse.json("publish", run[2], "s", "--state", "new", env=machine("new", **quick))["full"]
+    follower = pulse.start(
+        "pull", "s", "out", "--version", 0, "--follow", "--json", env=machine("w", **quick)
+    )
+    follower.wait_for(lambda: "the Hub at" in follower.stderr)
+    assert down.fired
+    hub.reset()
+    follower.wait_for_version(0)
 
 
 def test_a_seed_may_be_a_name_on_the_hub(pulse, publish, run, hub, machine, tmp_path):

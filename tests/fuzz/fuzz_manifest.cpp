@@ -2,7 +2,7 @@
 // put right, so that edits reach the fields.
 #include <cstdlib>
 
-#include "stream/records.h"
+#include "stream/base_model.h"
 
 namespace pulse {
 namespace {
@@ -29,8 +29,10 @@ void try_every_kind(ByteView bytes) {
     try_record(
         bytes, [&](ByteView record) { return VersionRecord::decode(record, kind); }, unsigned_form);
   }
-  try_record(bytes, Announcement::decode,
-             [](const Announcement& record) { return record.encode(); });
+  const auto encode = [](const auto& record) { return record.encode(); };
+  try_record(bytes, Announcement::decode, encode);
+  try_record(bytes, BaseCopy::decode, encode);
+  try_record(bytes, BaseTable::decode, encode);
   try_record(
       bytes, [](ByteView record) { return decode_notes("publisher", record); },
       [](const Metadata& notes) {

@@ -4,8 +4,11 @@ import logging
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
-from torch_weights import bits
+from test_sharded_targets import at, gathered, policy, shard, subscriber_for, sync
+from torch_processes import run_ranks
+from torch_weights import bits, served
 
 import pulse_rl
 from golden.checkpoints import weights_at
@@ -59,7 +62,7 @@ def test_any_subscriber_takes_the_base_from_a_seed(stream, base, kind):
     if kind == "half":
         model["a"] = state_at(0)["a"]
     options = {"mirror": {}, "blind": {"base": "none"}}.get(kind, {"target": model})
-    with pytest.raises(pulse_rl.WrongBaseError, match="base.safetensors"):
+    with pytest.raises(pulse_rl.WrongBaseError, match="cannot be found"):
         pulse_rl.Subscriber(stream, **options).stage()
     with pulse_rl.Subscriber(stream, seed=base, **options) as subscriber:
         for version in (2, 3):
@@ -110,3 +113,24 @@ def test_ranks_resume_on_the_base_and_must_all_have_the_same(stream, tmp_path):
     assert [version.full for version in pulse_rl.log(stream)] == [True, False, False, False]
     got = pulse_rl.pull(stream, tmp_path / "out", seed=base)
     assert got.anchor == 3 and got.downloaded_bytes < got.dense_bytes / 10
+
+
+def publish_and_follow_with_fsdp2(rank, stream, base):
+    options = {"base": base, "group": dist.group.WORLD, "anchor_every": 2, "threads": 1}
+    with pulse_rl.Publisher(stream, **options) as publisher:
+        for step in (1, 2, 3, 4):
+            publisher.publish(shard(at(policy, step)))
+    model = shard(served(policy(7)))
+    with subscriber_for(stream, model, "target", seed=base) as subscriber:
+        for version in (2, 3):
+            got = sync(subscriber, model, version=version)
+            assert gathered(model) == bits(at(policy, version + 1).state_dict())
+            assert got.downloaded_bytes < got.dense_bytes / 5
+
+
+@pytest.mark.slow
+def test_fsdp2_on_both_sides(stream, tmp_path):
+    with pulse_rl.Publisher(tmp_path / "first") as publisher:
+        publisher.publish(at(policy, 0))
+    pulse_rl.pull(tmp_path / "first", tmp_path / "base")
+    run_ranks(2, publish_and_follow_with_fsdp2, stream, tmp_path / "base")

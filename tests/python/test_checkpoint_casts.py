@@ -45,6 +45,7 @@ def test_values_are_rounded_as_pytorch_rounds_them(stream, tmp_path, dtype):
         assert bits({name: got[name][numbers]}) == bits({name: expected[numbers]})
 
 
+@pytest.mark.slow
 def test_a_saved_run_gives_the_versions_that_its_trainer_would_have(stream, tmp_path):
     from transformers import AutoModelForCausalLM, LlamaConfig
 

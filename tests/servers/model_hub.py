@@ -50,7 +50,8 @@ class ModelHub(WebServer):
                 reply = {"sha": commit} if question == "revision" else self._listing(files)
                 return Response(200, json.dumps(reply).encode())
         elif asked := re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", request.path):
-            if blob := self.commits.get((asked[1], asked[2]), {}).get(unquote(asked[3])):
+            blob = self.commits.get((asked[1], asked[2]), {}).get(unquote(asked[3]))
+            if blob is not None:
                 return Response(302, headers={"location": f"{self._content.url}/{blob}"})
         return Response(404, headers={"x-error-message": "Repository not found"})
 

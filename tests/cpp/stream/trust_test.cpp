@@ -153,8 +153,9 @@ TEST_F(Trusting, AManifestRefusesEveryFlipAndCutAndIgnoresNewFields) {
     return Manifest::decode(sign_and_checksum(text.substr(0, text.find(",\"key\"")) + "}", {}));
   };
   EXPECT_EQ(edited("\"step\"", "\"later\":[{}],\"step\"").step, 1);
+  EXPECT_TRUE(fails([&] { edited("\"format\":1", "\"format\":2"); }, Code::kCorrupt, "base_model"));
   EXPECT_TRUE(
-      fails([&] { edited("\"format\":1", "\"format\":2"); }, Code::kUnsupported, "upgrade"));
+      fails([&] { edited("\"format\":1", "\"format\":3"); }, Code::kUnsupported, "upgrade"));
   EXPECT_TRUE(fails([&] { edited("context", "future"); }, Code::kUnsupported, "upgrade"));
   EXPECT_TRUE(fails([&] { edited("\"folder\":\"", "\"folder\":\"../"); }, Code::kCorrupt, "../"));
   EXPECT_TRUE(

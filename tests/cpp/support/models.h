@@ -35,13 +35,21 @@ inline Tensor random_tensor(TensorInfo info, uint64_t seed) {
   return {std::move(info), std::move(data)};
 }
 
+// As `random_tensor`, but far from NaN and infinity, of which a publisher would warn.
+inline Tensor finite_tensor(TensorInfo info, uint64_t seed) {
+  Tensor tensor = random_tensor(std::move(info), seed);
+  const unsigned width = element_bytes(tensor.info.dtype);
+  for (size_t top = width - 1; top < tensor.data.size(); top += width) tensor.data[top] &= 0x9f;
+  return tensor;
+}
+
 // About `elements` BF16 weights, beside tensors of each other lane width and an empty one.
 inline Model make_model(uint64_t elements, uint64_t seed = 1) {
   return {random_tensor({"embed", Dtype::kBF16, {elements / 16, 8}}, seed),
           random_tensor({"empty", Dtype::kF16, {3, 0}}, seed + 1),
           random_tensor({"head", Dtype::kBF16, {elements / 2 + 1}}, seed + 2),
-          random_tensor({"norm", Dtype::kF32, {33}}, seed + 3),
-          random_tensor({"quantised", Dtype::kF8E4M3, {129}}, seed + 4),
+          finite_tensor({"norm", Dtype::kF32, {33}}, seed + 3),
+          finite_tensor({"quantised", Dtype::kF8E4M3, {129}}, seed + 4),
           random_tensor({"table", Dtype::kI64, {17}}, seed + 5)};
 }
 
