@@ -17,6 +17,10 @@ PROMPTS, ROLLOUTS = 4, 8
 FIRST_STEP = 15  # Adam's first steps are larger than the rest.
 
 
+def fastest_compute() -> str:
+    return "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "auto"
+
+
 @dataclass(frozen=True)
 class Recipe:
     model: str
@@ -39,7 +43,7 @@ class Run:
     def __init__(self, recipe: Recipe, work: Path, compute: str) -> None:
         self.recipe = recipe
         self._folder = work / recipe.name
-        self._stream = self._folder / "stream"
+        self.stream = self._folder / "stream"
         self._lines = self._read_log()
         if not self._lines or self._lines[-1]["step"] != recipe.steps:
             self._train(compute)
@@ -54,7 +58,7 @@ class Run:
 
     def pull(self, step: int, folder: Path) -> Path:
         """Writes the weights as a worker had them after `step`."""
-        pulse_rl.pull(self._stream, folder, step=step)
+        pulse_rl.pull(self.stream, folder, step=step)
         return folder
 
     def _read_log(self) -> list[dict[str, Any]]:
@@ -70,7 +74,7 @@ class Run:
         flags = vars(recipe) | {"output": self._folder, "prompts": PROMPTS, "rollouts": ROLLOUTS}
         flags["save_every"] = 0
         if recipe.weights != "fp32":
-            flags |= {"compute": compute, "publish": self._stream}
+            flags |= {"compute": compute, "publish": self.stream}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         command = [sys.executable, "-m", "pulse_rl", "train", *words]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -98,7 +102,7 @@ class TrainedStep:
     def _train(self, folder: Path) -> None:
         same_run = [one for one in REAL_STEPS if (one.weights, one.lr) == (self.weights, self.lr)]
         steps = [FIRST_STEP, *(FIRST_STEP + one.distance for one in same_run)]
-        compute = "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "auto"
+        compute = fastest_compute()
         with scratch_folder() as scratch:
             run = Run(Recipe(MODEL, max(steps), self.weights, float(self.lr)), scratch, compute)
             for step in steps:
