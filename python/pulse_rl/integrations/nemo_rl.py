@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -95,10 +96,24 @@ class _DriverHook:
 
 
 _nemos_sync_weights = Synchronizer.sync_weights
+_unlogged: list[dict[str, float]] = []  # The figures of the last refit, or nothing.
 
 
+@cache
 def _hook_driver() -> None:
-    Synchronizer.sync_weights = _sync_weights
+    from nemo_rl.utils.logger import Logger
+
+    nemos_log = Logger.log_metrics
+
+    def log(
+        logger: Any, metrics: Any, step: int, prefix: str = "", *rest: Any, **more: Any
+    ) -> None:
+        """Only some algorithms log what a refit returns, but all log their training."""
+        if _unlogged and prefix == "train":
+            nemos_log(logger, _unlogged.pop(), step, "refit")
+        nemos_log(logger, metrics, step, prefix, *rest, **more)
+
+    Synchronizer.sync_weights, Logger.log_metrics = _sync_weights, log
 
 
 def _sync_weights(self: Any, *, timer: Any = None, kv_scales: Any = None) -> Any:
@@ -121,7 +136,8 @@ def _sync_weights(self: Any, *, timer: Any = None, kv_scales: Any = None) -> Any
     paused = time.monotonic()
     with patch.object(self, "_run_policy", unless_sending):
         _nemos_sync_weights(self, timer=timer, kv_scales=kv_scales)
-    return metrics | timings(began, paused, time.monotonic())
+    _unlogged[:] = [metrics | timings(began, paused, time.monotonic())]
+    return None
 
 
 def _are_ready(servers: list[list[dict[str, Any]]]) -> bool:

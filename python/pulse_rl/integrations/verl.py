@@ -16,6 +16,7 @@ from verl.checkpoint_engine import (
 )
 from verl.utils.device import get_device_name
 from verl.utils.ray_utils import auto_await
+from verl.utils.tracking import Tracking
 
 from pulse_rl._errors import UnsupportedError
 from pulse_rl._records import WholeTensor
@@ -74,6 +75,8 @@ class PulseCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
 
 _verls_update_weights = CheckpointEngineManager.update_weights
+_verls_log = Tracking.log
+_unlogged: list[dict[str, float]] = []  # The figures of the last sync, or nothing.
 
 # Takes the trainer's place in verl's own sync, once the trainer has published.
 _NO_TRAINER = SimpleNamespace(
@@ -104,7 +107,14 @@ async def _stage_and_then_update(manager: Any, global_steps: int | None = None) 
     paused, without_trainer = time.monotonic(), copy.copy(manager)
     without_trainer.actor_wg = _NO_TRAINER
     await _verls_update_weights(without_trainer, global_steps)
-    return metrics | timings(began, paused, time.monotonic())
+    metrics |= timings(began, paused, time.monotonic())
+    _unlogged[:] = [metrics]
+    return metrics
+
+
+def _log(tracking: Any, data: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    """Some of verl's trainers drop what a sync returns, so its figures join the next log."""
+    _verls_log(tracking, {**_unlogged.pop(), **data} if _unlogged else data, *arguments, **options)
 
 
 def _refuse_unmerged_lora(model: Any) -> None:
@@ -117,3 +127,4 @@ def _refuse_unmerged_lora(model: Any) -> None:
 
 # verl's asynchronous trainers ignore `checkpoint_manager_class`, so a subclass would not be used.
 CheckpointEngineManager.update_weights = auto_await(_update_weights)
+Tracking.log = _log

@@ -4,6 +4,7 @@ verl must find by its entry point.
 
 import asyncio
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import validate_config
+from verl.utils.tracking import Tracking
 
 import pulse_rl
 
@@ -108,6 +110,10 @@ def test_the_guides_config_through_steps_a_new_replica_and_a_resume(model, strea
     resumed = start(Trainer, config, 1)
     manager_of(config, resumed, [first, late]).update_weights(1)
     check_loaded([first, late], initial, 1)
+    logs, tracking = [], Tracking("project", "run", default_backend=[])
+    tracking.logger["list"] = SimpleNamespace(log=lambda data, step: logs.append(data))
+    tracking.log(data={"loss": 1.0}, step=1)
+    assert (logs[0]["pulse/version"], logs[0]["loss"]) == (5, 1.0)
     assert [(info.step, info.full) for info in pulse_rl.log(stream)] == [
         (0, True),
         *((step, False) for step in (1, 1, 2, 2, 1)),

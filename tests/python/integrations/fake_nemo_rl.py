@@ -17,10 +17,18 @@ def modules():
     return {
         "nemo_rl": {"__version__": "0.6.0+7ea279abf"},
         "nemo_rl.utils.checkpoint_engines.base": {"CheckpointEngine": object},
+        "nemo_rl.utils.logger": {"Logger": type("Logger", (Logger,), {})},
         "nemo_rl.weight_sync.checkpoint_engine_weight_synchronizer": {
             synchronizer.__name__: synchronizer
         },
     }
+
+
+class Logger(dict):
+    """The last value under each name, with its step."""
+
+    def log_metrics(self, metrics, step, prefix="", step_metric=None, step_finished=False):
+        self.update({f"{prefix}/{name}": (step, value) for name, value in metrics.items()})
 
 
 class Worker:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,12 @@ def test_each_refit_gives_the_policys_tensors_in_order(start, stream, release_af
     run = start(weights, release_after_refit=release_after_refit)
     for version in range(3):
         step(weights)
-        metrics = run.sync_weights(kv_scales=scales)
+        assert run.sync_weights(kv_scales=scales) is None  # Or GRPO would log it twice.
+        logs = sys.modules["nemo_rl.utils.logger"].Logger()
+        logs.log_metrics({"accuracy": 1}, 0, prefix="validation")
+        logs.log_metrics({"loss": 1}, version + 1, prefix="train")
+        metrics = {n.removeprefix("refit/"): v for n, (at, v) in logs.items() if at == version + 1}
+        assert metrics["train/loss"] == 1
         assert serves(run, weights | scales)
         assert not run._stale
         assert metrics["pulse/version"] == version

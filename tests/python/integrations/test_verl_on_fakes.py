@@ -68,6 +68,7 @@ def verl():
     backends = {}
     registry = SimpleNamespace(register=lambda name: lambda kind: backends.setdefault(name, kind))
     manager = type("CheckpointEngineManager", (Manager,), {})
+    tracking = type("Tracking", (list,), {"log": lambda logs, data, step: logs.append(data)})
     modules = {
         "verl": {"__version__": "0.9.1"},
         "verl.checkpoint_engine": {
@@ -77,9 +78,12 @@ def verl():
         },
         "verl.utils.device": {"get_device_name": lambda: "cpu"},
         "verl.utils.ray_utils": {"auto_await": lambda function: function},
+        "verl.utils.tracking": {"Tracking": tracking},
     }
     with adapter_on("verl", modules) as adapter:
-        yield SimpleNamespace(Engine=backends["pulse"], Manager=manager, package=adapter.verl)
+        yield SimpleNamespace(
+            Engine=backends["pulse"], Manager=manager, package=adapter.verl, Tracking=tracking
+        )
 
 
 @pytest.fixture
@@ -103,6 +107,13 @@ def test_each_sync_is_staged_before_the_pause_whatever_its_step(manager, stream,
         assert metrics["pulse/version"] == version
         assert 0 < metrics["pulse/pause_seconds"] < metrics["pulse/held_seconds"]
     assert [info.step for info in pulse_rl.log(stream)] == [5, 5, 6, 2]
+
+
+def test_the_logger_gets_the_figures_from_a_trainer_that_drops_them(verl, manager):
+    figures, logs = asyncio.run(manager.update_weights(0)), verl.Tracking()
+    for step in range(2):
+        logs.log(data={"loss": 1}, step=step)
+    assert logs == [figures | {"loss": 1}, {"loss": 1}]
 
 
 def test_other_backends_are_left_alone(verl):
