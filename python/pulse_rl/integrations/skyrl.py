@@ -1,9 +1,11 @@
 """Syncs SkyRL's weights through a stream, with the backend "pulse" of vLLM's registries.
 
 SkyRL chooses among fixed backends. Only for "delta" does it leave the pause to the trainer's
-engine, and it registers its own engine under that name only if the name is free.
+engine, and it registers its own engine under that name only if the name is free. A LoRA adapter
+that is not merged passes by that engine: SkyRL saves it, and has the servers load the folder.
 """
 
+import asyncio
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +19,7 @@ from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._releases import check_release
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations.vllm import BACKEND
+from pulse_rl.integrations.vllm._adapter_sync import AdapterSync
 
 __all__ = ["main", "use_pulse"]
 
@@ -79,6 +82,8 @@ def use_pulse(
             actors = _policy_actors(trainer)
             ray.get([actor.__ray_call__.remote(_register, *settings) for actor in actors])
             connect()
+            if _uses_lora_weight_sync(experiment.cfg):
+                ray.get(actors[0].__ray_call__.remote(_carry_adapter, stream, *settings))
 
         trainer.init_weight_sync_state = register_and_connect
         trainer.add_callback(_Metrics())
@@ -96,7 +101,7 @@ def _check(cfg: Any) -> None:
         "fp8_weight_sync_mode": engines.fp8_weight_sync_mode,
         "offload_kv_for_weight_sync": engines.offload_kv_for_weight_sync,
         "speculative_config, whose draft model it would not update": engines.speculative_config,
-        "LoRA that is not merged, which SkyRL sends by itself": _uses_lora_weight_sync(cfg),
+        "lora.sync_mode=memory": cfg.trainer.policy.model.lora.sync_mode == "memory",
     }
     if found := [name for name, is_set in conflicts.items() if is_set]:
         raise UnsupportedError(f"PULSE cannot sync a SkyRL run that has {'; '.join(found)}")
@@ -112,6 +117,26 @@ class _Metrics(TrainingCallback):  # type: ignore[misc]
         leader = _policy_actors(trainer)[0]
         metrics = leader.__ray_call__.remote(lambda worker: worker._weight_sync_engine.metrics())
         callback_input.logs.update(ray.get(metrics))
+
+
+def _carry_adapter(
+    actor: Any,
+    stream: str,
+    servers: list[str],
+    options: Mapping[str, Any],
+    workers: Mapping[str, Any],
+) -> None:
+    """Runs in rank 0 of the policy, between whose save and load the adapter crosses the stream."""
+    saved = actor.cfg.policy.model.lora.lora_sync_path
+    sync = AdapterSync(stream, saved, servers, options, workers)
+    client, engine = actor._weight_sync_inference_client, actor._weight_sync_engine
+    load = client.load_lora_adapter
+
+    async def deliver_and_load(lora_name: str, lora_path: str) -> Any:
+        return await load(lora_name, await asyncio.to_thread(sync.deliver, lora_path))
+
+    client.load_lora_adapter = deliver_and_load
+    engine.metrics, engine.shutdown = sync.metrics, sync.close
 
 
 def _register(

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import peft
 import torch
 import torch.distributed as dist
 from skyrl.backends.skyrl_train.distributed.dispatch import MeshRank
@@ -21,14 +22,21 @@ class CpuPolicyWorker(FSDPPolicyWorkerBase):
 
     def init_model(self, model_path, num_training_steps=None):
         model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32)
+        self._is_lora = (rank := self.cfg.policy.model.lora.rank) > 0
+        if self._is_lora:
+            lora = peft.LoraConfig(
+                task_type=peft.TaskType.CAUSAL_LM, r=rank, target_modules=["v_proj"]
+            )
+            model = peft.get_peft_model(model, lora)
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
         self.model = SimpleNamespace(model=model)
-        self._is_lora = self._is_multimodal_lm_only = False
+        self._is_multimodal_lm_only = False
 
     @torch.no_grad()
     def move_weights(self, by):
         for parameter in self.model.model.parameters():
-            parameter.add_(by)
+            if parameter.requires_grad:
+                parameter.add_(by)
 
     def broadcast_tensors(self):
         """What SkyRL's NCCL backend would send."""

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 import ray
+from safetensors.torch import load_file
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (
+    SKYRL_LORA_ADAPTER_NAME,
     RemoteInferenceClient,
 )
 from skyrl.backends.skyrl_train.inference_servers.utils import (
@@ -23,7 +25,7 @@ from skyrl.train.entrypoints import main_base
 
 import pulse_rl
 from pulse_rl.integrations import skyrl as adapter
-from python.integrations.policy import random_weights, save_checkpoint
+from python.integrations.policy import random_weights, same_bits, save_checkpoint
 from python.integrations.real_engines import RealVllm
 
 from .cpu_worker import CpuPolicyWorker
@@ -52,11 +54,11 @@ def overrides(base):
     ]
 
 
-def start_run(base, stream, server, policy):
+def start_run(base, stream, server, policy, *more, **options):
     """What `BasePPOExp.run` and the start of `train` do."""
     experiment = object.__new__(main_base.BasePPOExp)
-    cfg = experiment.cfg = SkyRLTrainConfig.from_cli_overrides(overrides(base))
-    adapter.use_pulse(experiment, str(stream))
+    cfg = experiment.cfg = SkyRLTrainConfig.from_cli_overrides([*overrides(base), *more])
+    adapter.use_pulse(experiment, str(stream), **options)
     client = RemoteInferenceClient(server.url, [server.url], data_parallel_size=1)
     trainer = experiment.get_trainer(cfg, None, None, None, None, client, None, None)
     trainer.policy_model = policy
@@ -97,6 +99,35 @@ def test_a_run_and_its_resume_reach_the_server(base, tmp_path):
         on_ranks("end_run")
 
 
+def test_an_fsdp_adapter_reaches_a_server_that_shares_no_folder(base, tmp_path):
+    def on_ranks(method, *args):
+        return ray.get(policy.async_run_ray_method("pass_through", method, *args))[0]
+
+    stream, saved, hosts = tmp_path / "stream", tmp_path / "saved", tmp_path / "hosts"
+    lora = [f"trainer.policy.model.lora.{each}" for each in ("rank=8", f"lora_sync_path={saved}")]
+    cfg = SkyRLTrainConfig.from_cli_overrides([*overrides(base), *lora])
+    options = ["--weight-transfer-config", '{"backend": "pulse"}', "--enable-lora"]
+    policy = PPORayActorGroup(cfg.trainer, 2, 1, ray.remote(CpuPolicyWorker), num_gpus_per_actor=0)
+    with PinnedVllm(tmp_path, *options, checkpoint=base) as server:
+        on_ranks("init_model", str(base))
+        trainer = start_run(base, stream, server, policy, *lora, workers={"mirror": str(hosts)})
+        scores = []
+        for _ in range(2):
+            asyncio.run(trainer.dispatch.save_weights_for_sampler())
+            folder = Path(server.client.model_folder(SKYRL_LORA_ADAPTER_NAME))
+            loaded, sent = (
+                load_file(each / "adapter_model.safetensors") for each in (folder, saved)
+            )
+            assert folder.is_relative_to(hosts) and same_bits(loaded, sent)
+            scores.append(server.score([5, 6, 7, 8], adapter=SKYRL_LORA_ADAPTER_NAME))
+            on_ranks("move_weights", 0.1)
+        assert scores[0] == server.score([5, 6, 7, 8]) != scores[1]  # A new adapter adds nothing.
+        trainer.total_training_steps, trainer.train_dataloader = 3, [None]
+        trainer._fire("on_log", logs=(logs := {}))
+        assert logs["pulse/bytes"] == pulse_rl.log(stream)[1].bytes
+        on_ranks("end_run")
+
+
 @pytest.fixture
 def launch(base, monkeypatch):
     """Runs SkyRL's own `main`, up to the experiment's `run`, whose experiment it returns."""
@@ -130,7 +161,6 @@ def test_the_guide_s_arguments_give_the_servers_the_plugin(launch):
     ("words", "message"),
     [
         ([], "pulse.stream="),
-        (["pulse.stream=s", "trainer.policy.model.lora.rank=8"], "LoRA that is not merged"),
         (["pulse.stream=s", "trainer.placement.colocate_all=true"], "colocate_all"),
         (["pulse.stream=s", "pulse.kye=k"], "kye"),
     ],

@@ -3,6 +3,7 @@
 The quick tests stand in for vLLM's base classes. tests/frameworks/skyrl has the real SkyRL.
 """
 
+import asyncio
 import gc
 import importlib
 import json
@@ -21,8 +22,9 @@ from torch_processes import run_ranks
 
 import pulse_rl
 from pulse_rl.integrations._servers import Client
+from pulse_rl.integrations.vllm import pulse_call
 
-from .fake_slime import add_modules
+from .fake_slime import add_modules, end_hosts
 from .mock_engines import MockVllm
 from .policy import random_weights, same_bits, save_checkpoint
 from .real_engines import engine_environment
@@ -72,7 +74,9 @@ def test_the_real_registry_patches_a_real_server(real_vllm_with_plugin, stream, 
         server.post("/shutdown_weight_transfer_engine")
         server.post("/weight_checker", action="reset")
         nudge(weights)
-        send(call, 2, reloaded=True)
+        call("prepare")
+        assert server.holds(weights) and server.rollout()[0] == "2"
+        send(call, 2, reloaded=False)
     weights.update(before)
     with real_trainer(server, stream, weights, file) as call:
         send(call, 3, reloaded=False)
@@ -111,26 +115,41 @@ class Server(MockVllm):
     """Has the routes that vLLM's client calls. A download takes it one look at its status."""
 
     failure = None
+    replicas = 1
+
+    def restart(self):
+        super().restart()
+        self.version = None
+
+    def route_server_info(self, config_format):
+        return {"vllm_config": {"parallel_config": {"data_parallel_size": self.replicas}}}
 
     def route_init_weight_transfer_engine(self, init_info):
         self.source = init_info
 
     def worker_pulse_call(self, call, request):
+        if call == "pull":
+            return pulse_call(None, call, request)
+        assert self.paused or call != "plan"
         if call == "stage":
             with pulse_rl.Subscriber(**self.source) as subscriber:
                 update = subscriber.stage(version=json.loads(request)["version"])
                 self._staged = update.digest, dict(update.tensors(framework="torch"))
-        return {"staging": call == "stage", "outage": None, "error": self.failure}
+        status = {"version": self.version, "outage": None, "error": self.failure}
+        return status | {"staging": call == "stage"}
 
     def route_start_weight_update(self):
-        pass
+        return {"message": "started"}
 
     def route_update_weights(self, update_info):
         digest, self.weights = self._staged
         assert update_info["digest"] == digest
+        self.version = update_info["version"]
+        return {"message": "updated"}
 
-    def route_finish_weight_update(self, weight_version):
-        self.label = weight_version
+    def route_finish_weight_update(self, weight_version=None):
+        self.label = weight_version or self.label
+        return {"message": "finished"}
 
 
 class SyncClient:
@@ -224,6 +243,27 @@ def test_prepare_leaves_only_the_write_to_send_weights(frameworks, server, strea
     engine.shutdown()
 
 
+@pytest.mark.parametrize(
+    ("state", "catches_up"), [({}, True), ({"paused": True}, False), ({"replicas": 2}, False)]
+)
+def test_a_restarted_server_downloads_in_a_pause_of_its_own(
+    frameworks, server, stream, state, catches_up
+):
+    weights = random_weights(seed=1)
+    engine = start(frameworks[0], stream, SyncClient(server.url), Source(weights))
+    engine.send_weights()
+    assert "pause" not in server.calls
+    server.restart()
+    vars(server).update(state)
+    nudge(weights)
+    engine.prepare()
+    assert (server.holds(weights), server.label == "1") == (catches_up, catches_up)
+    assert server.paused == ("paused" in state)
+    engine.send_weights()
+    engine.shutdown()
+    assert server.holds(weights)
+
+
 def test_a_download_that_fails_is_raised_before_the_pause(frameworks, server, stream):
     engine = start(frameworks[0], stream, SyncClient(server.url), Source(random_weights(seed=1)))
     server.failure = {"code": "untrusted", "message": "no signature"}
@@ -293,9 +333,12 @@ class Experiment:
             offload_kv_for_weight_sync=False,
             speculative_config=None,
         )
+        self.lora = SimpleNamespace(sync_mode="disk", lora_sync_path=None)
+        policy = SimpleNamespace(model=SimpleNamespace(lora=self.lora))
         self.cfg = SimpleNamespace(
             generator=SimpleNamespace(inference_engine=engines),
-            trainer=SimpleNamespace(placement=SimpleNamespace(colocate_all=False)),
+            trainer=SimpleNamespace(placement=SimpleNamespace(colocate_all=False), policy=policy),
+            policy=policy,  # As a worker has it.
             lora=False,
         )
         self._registry, self._url, self._weights, self._base = registry, server.url, weights, base
@@ -345,11 +388,44 @@ def test_skyrl_pauses_only_for_the_write(frameworks, server, stream, tmp_path):
     engine.shutdown()
 
 
+def test_skyrls_adapter_reaches_the_servers_hosts_as_it_was_saved(
+    frameworks, server, stream, tmp_path
+):
+    async def load_lora_adapter(name, path):
+        server.read_adapter(name, path)
+
+    saved, hosts = tmp_path / "saved", tmp_path / "hosts"
+    experiment = Experiment(frameworks[0], server, {}, save_checkpoint(tmp_path / "base", {}))
+    experiment.cfg.lora, experiment.lora.lora_sync_path = True, str(saved)
+    client = SimpleNamespace(load_lora_adapter=load_lora_adapter)
+    experiment._weight_sync_inference_client = client
+    use_pulse = importlib.import_module("pulse_rl.integrations.skyrl").use_pulse
+    use_pulse(experiment, str(stream), workers={"mirror": str(hosts)})
+    experiment.get_trainer().init_weight_sync_state()
+    saved.mkdir()
+    (saved / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4}')
+    adapter = {f"model.layers.0.q_proj.lora_{part}.weight": torch.randn(4, 128) for part in "AB"}
+    for _ in range(2):
+        nudge(adapter)
+        save_file(adapter, saved / "adapter_model.safetensors")
+        asyncio.run(client.load_lora_adapter("policy", str(saved)))
+        folder, loaded = server.adapters["policy"]
+        assert same_bits(loaded, adapter) and hosts in Path(folder).parents
+    assert json.loads(Path(folder, "adapter_config.json").read_text())["r"] == 4
+    assert set(server.calls) == {"pulse_pull"}
+    experiment.callbacks[0].on_log(experiment, event := SimpleNamespace(logs={}), None)
+    assert event.logs["pulse/bytes"] == pulse_rl.log(stream)[1].bytes
+    with pytest.raises(pulse_rl.UnsupportedError, match="one adapter"):
+        asyncio.run(client.load_lora_adapter("other", str(saved / "other")))
+    experiment._weight_sync_engine.shutdown()
+    end_hosts(hosts)
+
+
 def test_skyrl_settings_that_it_cannot_serve_are_named(frameworks, server, stream):
     use_pulse = importlib.import_module("pulse_rl.integrations.skyrl").use_pulse
     experiment = Experiment(frameworks[0], server, {}, None)
-    experiment.cfg.lora = experiment.cfg.trainer.placement.colocate_all = True
-    with pytest.raises(pulse_rl.UnsupportedError, match="colocate_all; LoRA that is not merged"):
+    experiment.lora.sync_mode, experiment.cfg.trainer.placement.colocate_all = "memory", True
+    with pytest.raises(pulse_rl.UnsupportedError, match=r"colocate_all; lora\.sync_mode=memory"):
         use_pulse(experiment, str(stream))
     frameworks[1]["skyrl"] = "0.4.0"
     with pytest.raises(pulse_rl.UnsupportedError, match=r"skyrl 0\.5, and this is skyrl 0\.4\.0"):

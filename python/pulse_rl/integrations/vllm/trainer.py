@@ -10,13 +10,14 @@ import torch
 from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
-from pulse_rl._errors import InvalidArgumentError, UnsupportedError, error_class
+from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._publish.publisher import Receipt
 from pulse_rl._releases import check_release
 from pulse_rl.integrations._kit.options import absolute_stream, refuse_skipping
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations._servers import Client, VllmServer
 from pulse_rl.integrations.vllm import BACKEND
+from pulse_rl.integrations.vllm._adapter_sync import without_failure
 
 __all__ = ["PulseInitInfo", "PulseTrainerEngine"]
 
@@ -71,7 +72,9 @@ class PulseTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         self._plugin_source = {"stream": stream, "accept_new_stream": True, **info.workers}
         urls = [info.servers] if isinstance(info.servers, str) else list(info.servers)
         urls = urls or ([client.base_url] if hasattr(client, "base_url") else [])
-        self._servers = [VllmServer(Client(url, _REQUEST_SECONDS, info.api_key)) for url in urls]
+        self._clients = [Client(url, _REQUEST_SECONDS, info.api_key) for url in urls]
+        self._servers = [VllmServer(each) for each in self._clients]
+        self._has_sent = False  # Until then every server is new, and none has work to go on with.
         self._prepared: tuple[Receipt | None, float] | None = None  # With when its sync began.
         self._seconds: dict[str, float] = {}
 
@@ -85,7 +88,8 @@ class PulseTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     def prepare(self) -> None:
         """Publishes the weights and has the servers download them, while they go on generating.
 
-        Call it before the pause, and the next `send_weights` only writes those weights.
+        Call it before the pause, and the next `send_weights` only writes those weights. A server
+        that has restarted or joined since the last sync gets them at once, in a pause of its own.
         """
         began, self._prepared = time.monotonic(), None
         receipt = self._sender.publish(self._tensors())
@@ -111,7 +115,7 @@ class PulseTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             self.client.start_weight_update()
             self.client.update_weights(_identity(receipt))
             self.client.finish_weight_update(str(receipt.version))
-            end = time.monotonic()
+            self._has_sent, end = True, time.monotonic()
             held = self._seconds["held"] + end - start
             self._seconds = {"held": held, "lag": end - began, "load": end - start}
 
@@ -133,26 +137,49 @@ class PulseTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
 
     def _stage(self, receipt: Receipt) -> None:
         started = [server.call_ranks("stage", _identity(receipt)) for server in self._servers]
-        has_warned = False
-        for server, ranks in zip(self._servers, started, strict=True):
-            while any(rank["staging"] for rank in _without_failure(ranks)):
-                outage = next((rank["outage"] for rank in ranks if rank["outage"]), None)
-                if outage and not has_warned:
-                    has_warned = True
-                    _logger.warning("a server is waiting for the store: %s", outage)
-                time.sleep(_POLL_SECONDS)
-                ranks = server.call_ranks("status", {})
+        for client, server, first in zip(self._clients, self._servers, started, strict=True):
+            is_new = any(rank["version"] is None for rank in _staged(server, first))
+            if is_new and self._has_sent and _can_pause_alone(client, server):
+                _catch_up(server, receipt)
+
+
+def _staged(server: VllmServer, ranks: list[Any]) -> list[Any]:
+    """Waits for the ranks whose statuses these are, and returns their last."""
+    has_warned = False
+    while any(rank["staging"] for rank in without_failure(ranks)):
+        outage = next((rank["outage"] for rank in ranks if rank["outage"]), None)
+        if outage and not has_warned:
+            has_warned = True
+            _logger.warning("a server is waiting for the store: %s", outage)
+        time.sleep(_POLL_SECONDS)
+        ranks = server.call_ranks("status", {})
+    return ranks
+
+
+def _can_pause_alone(client: Client, server: VllmServer) -> bool:
+    """Data-parallel replicas must pause together, and a paused server may be asleep."""
+    with client.look("/server_info?config_format=json").reading("vllm_config") as config:
+        replicas = config["parallel_config"]["data_parallel_size"]
+    return replicas == 1 and not server.state().paused
+
+
+def _catch_up(server: VllmServer, receipt: Receipt) -> None:
+    """A new server can download only after its ranks have found their slices, which spoils its
+    weights. So it pauses now, and the others need not pause for its download.
+    """
+    identity = _identity(receipt)
+    server.pause("keep")
+    without_failure(server.call_ranks("plan", identity))
+    _staged(server, server.call_ranks("stage", identity))
+    without_failure(server.load_in_place(identity))
+    server.set_label(str(receipt.version))
+    server.clear_cache()
+    server.resume()
+    _staged(server, server.call_ranks("stage", identity))  # For `send_weights`, which loads all.
 
 
 def _identity(receipt: Receipt) -> dict[str, Any]:
     return {"version": receipt.version, "digest": receipt.digest}
-
-
-def _without_failure(ranks: list[Any]) -> list[Any]:
-    for rank in ranks:
-        if (failure := rank["error"]) is not None:
-            raise error_class(failure["code"])(f"on a server, {failure['message']}")
-    return ranks
 
 
 def _names_sent_by_others(rank: int, metadata: Sequence[Any], group: Any) -> set[str]:
