@@ -17,6 +17,7 @@ import pulse_rl
 from pulse_rl.integrations import Follower
 from pulse_rl.integrations.trl import PulseWeightTransfer
 
+from .bases import base_options, holds_no_copy
 from .following import running
 from .mock_rollouts import MockVllmForTrl
 from .policy import CONFIG, same_bits
@@ -291,3 +292,10 @@ def test_a_whole_run_trains_on_the_rollouts_of_a_real_vllm(stream, tmp_path, mon
     versions = pulse_rl.log(stream)
     assert [info.step for info in versions] == [0, 1, 2, 3]
     assert all(0 < info.share_changed < 0.5 for info in versions[1:])
+
+
+def test_a_base_is_not_uploaded(trainer_for, stream, tmp_path):
+    weights = served(tiny_model())
+    del weights["lm_head.weight"]
+    trainer_for({"servers": [], "base": base_options(tmp_path, weights)["base"]})._sync_weight()
+    assert holds_no_copy(stream, weights)

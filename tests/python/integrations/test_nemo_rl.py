@@ -12,6 +12,7 @@ import yaml
 import pulse_rl
 
 from . import fake_nemo_rl
+from .bases import base_options, holds_no_copy
 from .fake_frameworks import adapter_on
 from .fake_nemo_rl import BUCKET_BYTES, PolicyWorker, VllmWorker
 from .policy import random_weights, same_bits
@@ -189,3 +190,10 @@ def test_another_release_is_refused_at_start_up(start, adapter):
     adapter.nemo_rl.__version__ = "0.8.0"
     with pytest.raises(pulse_rl.UnsupportedError, match=r"NeMo-RL 0\.6\.0, and this is .* 0\.8\.0"):
         start({})
+
+
+def test_a_base_is_not_uploaded(start, stream, tmp_path):
+    weights = random_weights(1)
+    run = start(weights, **base_options(tmp_path, weights))
+    run.sync_weights()
+    assert serves(run, weights) and holds_no_copy(stream, weights)

@@ -20,6 +20,7 @@ from pulse_rl.integrations._relay.folders import StepFolders
 from pulse_rl.integrations._relay.receiving import FolderReceiver
 from pulse_rl.integrations._relay.sending import FolderSender, UnloadableError
 
+from .bases import base_options, holds_no_copy
 from .policy import random_weights, same_bits
 
 _clock = count(1)
@@ -372,3 +373,11 @@ def test_the_two_commands_start_before_the_trainer(tmp_path, stream):
         assert 0 < line["pulse/bytes"] < 10_000
     assert lines[0]["pulse/held_seconds"] == 0 < lines[0]["pulse/publish_seconds"]
     assert lines[1]["pulse/downloaded_bytes"] > 0 and lines[1]["pulse/lag_seconds"] > 0
+
+
+def test_a_base_is_not_uploaded(tmp_path, stream, monkeypatch):
+    base = base_options(tmp_path, weights_at(0))["base"]
+    write_shards(tmp_path / "step_1", {name: each.float() for name, each in weights_at(1).items()})
+    mark(tmp_path / "step_1")
+    words = tmp_path / "step_{step}", stream, "--marker=STABLE", "--base", base, "--dtype=bfloat16"
+    assert relay_one_step(monkeypatch, *words) == 0 and holds_no_copy(stream, weights_at(1))

@@ -19,6 +19,7 @@ import pulse_rl
 from pulse_rl.integrations import EngineError, Follower, wait_until_served
 from pulse_rl.integrations.trl import with_pulse
 
+from .bases import base_options, holds_no_copy
 from .following import running
 from .mock_rollouts import MockVllmForTrl
 from .policy import CONFIG, same_bits
@@ -345,3 +346,10 @@ def roll_out_as_one_rank(rank, folder, url):
 def test_every_rank_waits_for_the_version_and_repeats_its_rollout_func(engine, follower, tmp_path):
     engine.route_restart = lambda: engine.restart() or ""
     assert run_ranks(2, roll_out_as_one_rank, tmp_path, engine.url) == [["0", "1", "1"]] * 2
+
+
+def test_a_base_is_not_uploaded(trainer_for, engine, stream, tmp_path):
+    weights = stored(served(tiny_model()))
+    trainer = trainer_for(pulse={"servers": [], "base": base_options(tmp_path, weights)["base"]})
+    trainer.vllm_generation.sync_weights()
+    assert holds_no_copy(stream, weights)

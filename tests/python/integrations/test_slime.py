@@ -23,6 +23,7 @@ from pulse_rl.integrations import EngineError, Follower
 from pulse_rl.integrations._kit import host_folder
 
 from . import fake_slime
+from .bases import base_options, holds_no_copy
 from .fake_slime import Engine, connect, end_hosts, start_actor
 from .following import running
 from .mock_engines import MockSglang
@@ -325,3 +326,11 @@ def test_pipeline_stages_publish_together_and_resume(framework, tmp_path):
         info = pulse_rl.log(tmp_path / "stream")[-1]
         assert metrics[2]["pulse/bytes"] == info.bytes
         assert not info.full
+
+
+def test_a_base_is_not_uploaded(framework, args, weights, tmp_path):
+    args.pulse |= base_options(tmp_path, weights)
+    updater, engine = start_actor(framework, args, weights), engine_of(framework)
+    connect(updater, [engine])
+    updater.update_weights()
+    assert same_bits(engine.weights, weights) and holds_no_copy(args.pulse["stream"], weights)

@@ -14,6 +14,7 @@ import pulse_rl
 import servers
 from pulse_rl.integrations.transformers import PulseCallback
 
+from .bases import base_options, holds_no_copy
 from .policy import same_bits
 from .tiny_trainers import Recorder, Reporter, pulled, served, tiny_model, tiny_trainer
 
@@ -194,3 +195,11 @@ def train_as_one_rank(rank, folder):
 def test_the_ranks_of_a_distributed_trainer_publish_each_step_once(stream, tmp_path):
     run_ranks(2, train_as_one_rank, tmp_path)
     assert steps_of(stream) == [0, 1, 2, 3]
+
+
+def test_a_base_is_not_uploaded(stream, tmp_path):
+    weights = served(tiny_model())
+    del weights["lm_head.weight"]
+    callback = PulseCallback(stream, base=base_options(tmp_path, weights)["base"])
+    tiny_trainer(tmp_path, [callback], max_steps=1, learning_rate=0.0).train()
+    assert holds_no_copy(stream, weights)

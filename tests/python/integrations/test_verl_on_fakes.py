@@ -7,6 +7,7 @@ import pytest
 
 import pulse_rl
 
+from .bases import base_options, holds_no_copy
 from .fake_frameworks import adapter_on
 from .policy import random_weights, same_bits
 
@@ -133,3 +134,12 @@ def test_another_release_is_refused_at_start_up(verl, stream):
     verl.package.__version__ = "0.10.0"
     with pytest.raises(pulse_rl.UnsupportedError, match=r"verl 0\.9\.1, and this is verl 0\.10\.0"):
         verl.Engine(bucket_size=1, stream=stream)
+
+
+def test_a_base_is_not_uploaded(verl, stream, tmp_path):
+    weights = random_weights(1)
+    options = {"bucket_size": 1 << 20, "stream": stream} | base_options(tmp_path, weights)
+    engine = verl.Engine(is_master=True, **options)
+    run_at_once(engine.send_weights(iter(weights.items())))
+    engine._sending._sender.close()
+    assert holds_no_copy(stream, weights)

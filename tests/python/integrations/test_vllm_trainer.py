@@ -24,6 +24,7 @@ import pulse_rl
 from pulse_rl.integrations._servers import Client
 from pulse_rl.integrations.vllm import pulse_call
 
+from .bases import base_options, holds_no_copy
 from .fake_slime import add_modules, end_hosts
 from .mock_engines import MockVllm
 from .policy import random_weights, same_bits, save_checkpoint
@@ -430,3 +431,15 @@ def test_skyrl_settings_that_it_cannot_serve_are_named(frameworks, server, strea
     frameworks[1]["skyrl"] = "0.4.0"
     with pytest.raises(pulse_rl.UnsupportedError, match=r"skyrl 0\.5, and this is skyrl 0\.4\.0"):
         use_pulse(experiment, str(stream))
+
+
+def test_a_base_is_not_uploaded(frameworks, server, stream, tmp_path):
+    """SkyRL's options pass through those of the registry's backend."""
+    options = base_options(tmp_path, weights := random_weights(seed=1))
+    experiment = Experiment(frameworks[0], server, weights, options["base"])
+    use_pulse = importlib.import_module("pulse_rl.integrations.skyrl").use_pulse
+    use_pulse(experiment, str(stream), base=options["base"], workers={"seed": options["seed"]})
+    experiment.get_trainer().init_weight_sync_state()
+    experiment._weight_sync_engine.send_weights()
+    experiment._weight_sync_engine.shutdown()
+    assert server.holds(weights) and holds_no_copy(stream, weights)

@@ -32,7 +32,7 @@ EXAMPLES = {
         "pulse-rl relay s3://runs/math 'outputs/broadcasts/step_{step}' --marker STABLE"
     ),
 }
-_SENDING_FLAGS = ("key", "state", "gc")
+_SENDING_FLAGS = ("key", "base", "dtype", "state", "gc")
 _RECEIVING_FLAGS = (*READER_FLAGS, "keep")
 _KEEP = 3
 
@@ -61,6 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb", metavar="PROJECT", help="log them to W&B, in any shared run $WANDB_RUN_ID")
     add = parser.add_argument_group("when publishing").add_argument
     add("--key", metavar="FILE", help="sign with this key")
+    add("--base", metavar="MODEL", help="start from a model that workers have, and upload none")
+    add("--dtype", choices=["bfloat16", "float16"], help="cast F32 weights to this")
     add("--state", metavar="DIR", help="keep the mirror here (default: in memory)")
     add("--gc", action="store_true", help="delete what the stream does not keep")
     receiving = parser.add_argument_group("when receiving")
@@ -97,9 +99,9 @@ def _send(args: argparse.Namespace, report: Callable[..., None]) -> NoReturn:
     if args.marker is None:
         raise InvalidArgumentError("give --marker, the file that is written after the weights")
     folders = StepFolders(args.source, args.marker)
-    options = {"key": args.key, "state": args.state, "collect_garbage": args.gc}
-    with Publisher(args.target, **options) as publisher:
-        sender = FolderSender(folders, args.target, publisher)
+    options = {"key": args.key, "base": args.base, "state": args.state}
+    with Publisher(args.target, collect_garbage=args.gc, **options) as publisher:
+        sender = FolderSender(folders, args.target, publisher, args.dtype)
 
         def look() -> None:
             if sent := sender.advance():

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pulse_rl._errors import CorruptError, NotFoundError, PulseError
 from pulse_rl._publish.publisher import Publisher
@@ -35,7 +35,14 @@ class UnloadableError(CorruptError):
 class FolderSender:
     """The last folder has the newest marker. After a resume, its step is not the highest."""
 
-    def __init__(self, folders: StepFolders, stream: PathLike, publisher: Publisher) -> None:
+    def __init__(
+        self,
+        folders: StepFolders,
+        stream: PathLike,
+        publisher: Publisher,
+        dtype: Literal["bfloat16", "float16"] | None = None,
+    ) -> None:
+        self._dtype = dtype
         self._folders, self._stream, self._publisher = folders, stream, publisher
         self._left_over = set(self._marked())
         self._seen: _Saved | None = None  # At the last look.
@@ -57,7 +64,8 @@ class FolderSender:
             return None
         self._check_is_current(found)
         try:
-            info = self._publisher.publish_checkpoint(found.path, step=found.step).wait()
+            publish = self._publisher.publish_checkpoint
+            info = publish(found.path, step=found.step, dtype=self._dtype).wait()
         except PulseError as error:
             if self._look(found.path, found.step) != found:
                 return None  # The trainer was writing or deleting it.
