@@ -9,6 +9,7 @@ from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.files import lock_folder
 from pulse_rl._rl.settings import SettingError
 from pulse_rl._rl.tasks import Task
+from pulse_rl._rl.tasks.user_code import located
 from pulse_rl._rl.train.flags import spell
 from pulse_rl._rl.train.log import Line, Log
 from pulse_rl._rl.train.replicas import Replicas
@@ -91,6 +92,8 @@ def claim_run_folder(out: Path, replicas: Replicas) -> Iterator[RunFolder]:
 
 def _absolute(name: str, value: Any) -> Any:
     """A path must name the same place when the run is resumed from another folder."""
+    if name in ("reward", "task"):
+        return located(value, Path())
     if name in ("model", "data"):
         is_path = Path(value).exists()  # Or else it is a name on the hub.
     else:

@@ -93,6 +93,8 @@ CHANGEABLE = frozenset(
         "save_every",
         "keep_checkpoints",
         "data",
+        "reward",
+        "score_seconds",
         "unsafe_no_sandbox",
         "score_jobs",
     }
