@@ -74,6 +74,11 @@ bool is_on_r2(const aws::Bucket& bucket) {
   return bucket.endpoint && bucket.endpoint->host.ends_with(".r2.cloudflarestorage.com");
 }
 
+// SeaweedFS answers for the name of a folder as if it were an empty object, with an empty ETag.
+bool is_folder(const HttpResponse& response) {
+  return response.status == 200 && response.body.empty() && response.header("etag") == R"("")";
+}
+
 class S3Store final : public RemoteStore {
  public:
   S3Store(aws::Bucket bucket, const Environment& environment, HttpSettings settings)
@@ -188,6 +193,7 @@ class S3Store final : public RemoteStore {
     if (reply.error.code == "AccessDenied" && denial_means_missing(reply, call.key, cancel)) {
       return std::nullopt;
     }
+    if (is_folder(reply.response)) return std::nullopt;
     if (reply.response.status < 300 && !reply.redirected && reply.response.header("etag").empty()) {
       fail_not_s3(reply.response);
     }

@@ -91,15 +91,11 @@ class GoogleMock(WebServer):
             request = replace(request, headers=request.headers | {"if-none-match": "*"})
         elif generation is not None:
             return s3_error(412, "PreconditionFailed", "no object has that generation")
-        elif "delete" not in self.rights and self._absence(request) is None:
+        elif "delete" not in self.rights and self._server.absence(request.path) is None:
             return _denial("delete")  # Replacing an object needs that too.
         return self._server.send(request)
 
     def _delete(self, request: Request) -> Response:
         if "delete" not in self.rights:
             return _denial("delete")
-        return self._absence(request) or self._server.send(request)
-
-    def _absence(self, request: Request) -> Response | None:
-        found = self._server.send(Request("GET", request.path, headers={"range": "bytes=0-0"}))
-        return found if found.status == 404 else None
+        return self._server.absence(request.path) or self._server.send(request)

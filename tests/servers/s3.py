@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
 
-from .message import Request, Response, send
+from .message import Request, Response, s3_error, send
 from .signing import REGION, ROOT_KEY, Key, sign
 
 _START_SECONDS = 90
@@ -133,7 +133,16 @@ class S3Server:
 
     def send(self, request: Request, service: str = "s3") -> Response:
         """Sends a request under the root key."""
+        # The server would refuse this early and hang up, and http.client would lose the answer.
+        is_large_create = "if-none-match" in request.headers and len(request.body()) > 4 << 20
+        if is_large_create and not self.absence(request.path):
+            return s3_error(412, "PreconditionFailed", "the object exists")
         return send(self.port, sign(request, self.port, service))
+
+    def absence(self, path: str) -> Response | None:
+        """The server's 404, if it has no such object."""
+        found = self.send(Request("GET", path, headers={"range": "bytes=0-0"}))
+        return found if found.status == 404 else None
 
     def _call(self, method: str, path: str, query: str = "", body: bytes = b"") -> bytes:
         headers = {"content-type": "application/octet-stream"}

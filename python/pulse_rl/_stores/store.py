@@ -132,14 +132,13 @@ def checked_url(store: Store) -> str:
 
 
 def _name(store: Store) -> str:
-    """Its URL. Clients of one place may differ in their rights, so a second one is `az+2://...`."""
-    text = checked_url(store)
-    scheme, _, place = text.partition("://")
-    numbers = itertools.count(2)
+    """Its URL with a number, as in `az+1://...`. Clients of one place may differ in their rights,
+    so neither another client's text nor the plain URL may lead to this one.
+    """
+    scheme, _, place = checked_url(store).partition("://")
+    texts = (f"{scheme}+{number}://{place}" for number in itertools.count(1))
     with _naming:
-        while _named.setdefault(text, store) is not store:
-            text = f"{scheme}+{next(numbers)}://{place}"
-    return text
+        return next(text for text in texts if _named.setdefault(text, store) is store)
 
 
 def named(text: str) -> Store | None:
