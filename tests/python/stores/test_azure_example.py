@@ -50,6 +50,7 @@ def test_a_stream_goes_through_it(azure):
     assert all(name.startswith("math/") for name in azure.blobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, method) for name in ("429", "503", "reset", "lost_reply") for method in ("PUT", "GET")]

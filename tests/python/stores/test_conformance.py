@@ -265,7 +265,7 @@ BROKEN = {
     SharesStateBetweenThreads: "many_objects",
     NamesEachClientAnew: "names",
 }
-QUICK = (Overwrites, LocksOnlyItself, ListsOnePage)
+QUICK = (LocksOnlyItself,)
 
 
 @pytest.mark.parametrize(

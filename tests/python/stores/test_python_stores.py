@@ -56,7 +56,7 @@ def test_every_call_takes_a_store(tmp_path):
     assert received(store, pin="best") == raw(weights(1))
     assert received(store) == raw(weights(3))
     pulse_rl.unpin(store, "best")
-    assert pulse_rl.pull(store, tmp_path / "out").version.version == 3
+    assert pulse_rl.pull(store, tmp_path / "out").version == 3
 
 
 def test_a_second_publisher_is_fenced():
@@ -293,7 +293,13 @@ def test_a_publisher_that_is_left_open_finishes_at_exit(tmp_path):
     assert received(tmp_path / "stream") == raw(weights(1))
 
 
-@pytest.mark.parametrize("work", ["pass", "time.sleep(0.02)", "while True: pass"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        "time.sleep(0.02)",
+        *(pytest.param(w, marks=pytest.mark.slow) for w in ("pass", "while True: pass")),
+    ],
+)
 def test_the_interpreter_exits_while_a_daemon_thread_uses_the_store(work):
     run(
         SAMPLES
