@@ -29,7 +29,7 @@ class AzureStore(pulse_rl.Store):
     def get(self, key: str, limit: int) -> bytes | None:
         with suppress(_Absent), _translated():
             try:
-                return self._container.download_blob(self._root + key, 0, limit).readall()
+                return bytes(self._container.download_blob(self._root + key, 0, limit).readall())
             except exceptions.HttpResponseError as error:
                 if error.status_code == 416:  # An empty blob has no first byte.
                     return b""
@@ -38,7 +38,7 @@ class AzureStore(pulse_rl.Store):
 
     def size(self, key: str) -> int | None:
         with suppress(_Absent), _translated():
-            return self._container.get_blob_client(self._root + key).get_blob_properties().size
+            return int(self._container.get_blob_client(self._root + key).get_blob_properties().size)
         return None
 
     def create(self, key: str, body: bytes) -> bool:

@@ -1,4 +1,6 @@
-// check_store on faults that only a store in C++ can have. tests/python/stores has the others.
+// A store of the user's own in C++. tests/python/stores has the faults that any store can have.
+#include "pulse/publisher.h"
+#include "pulse/subscriber.h"
 #include "store/servers.h"
 
 namespace pulse::testing {
@@ -50,6 +52,20 @@ TEST(Conformance, FindsAnIgnoredLimitOrCancelAndAnUnsortedListing) {
               ::testing::MatchesRegex("careless:// breaks [^\n]*\nlimit: [^\n]*\nlist: [^\n]*\n"
                                       "many_objects: [^\n]*\ncancellation: [^\n]*"));
   EXPECT_TRUE(store.list("", {}).empty());
+}
+
+TEST(OwnStore, CarriesAStream) {
+  const TempFolder folder;
+  const Stream stream(open_store(folder.path()));
+  const TensorInfo info{"weight", Dtype::kBF16, {64, 64}};
+  const Bytes trained = random_bytes(info.bytes(), 1);
+  Bytes served(info.bytes());
+  Publisher publisher(stream);
+  publisher.publish(std::array{TensorView{info, trained}});
+  publisher.close();
+  Subscriber subscriber(stream);
+  subscriber.stage()->apply_to(std::array{MutableTensorView{info, served}});
+  EXPECT_TRUE(served == trained);
 }
 
 }  // namespace
