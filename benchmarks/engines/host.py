@@ -160,7 +160,7 @@ def measure(args: argparse.Namespace) -> Iterator[Figure]:
 
 def main() -> int:
     parser = new_parser(__doc__)
-    parser.add_argument("--gigabytes", type=float, default=2, help="the model's size")
+    parser.add_argument("--gigabytes", type=float, default=1, help="the model's size")
     parser.add_argument("--steps", type=positive, default=3)
     parser.add_argument("--ranks", nargs="+", type=positive, default=[1, 2, 4])
     args = parser.parse_args()
