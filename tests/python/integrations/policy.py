@@ -36,8 +36,21 @@ CONFIGS = {
     # Each of two ranks must get whole blocks of 128.
     "fp8": CONFIG | {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512},
     "nvfp4": CONFIG,
+    "mxfp4": CONFIG,
 }
 CONFIGS["fp8 moe"] = CONFIGS["moe"] | {"head_dim": 128, "moe_intermediate_size": 128}
+
+
+def _fp4_pairs(groups):
+    midpoints = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    codes = (torch.bucketize(groups.abs(), midpoints) + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def _compressed_tensors(kind, **forms):
+    settings = {"quant_method": "compressed-tensors", "format": f"{kind}-pack-quantized"}
+    groups = {"all": {"targets": ["Linear"], **forms}}
+    return {"quantization_config": settings | {"ignore": ["lm_head"], "config_groups": groups}}
 
 
 class Nvfp4(pulse_rl.Transform):
@@ -50,13 +63,10 @@ class Nvfp4(pulse_rl.Transform):
             return [(name, tensor)]
         groups = tensor.float().unflatten(1, (-1, 16))
         scales = (groups.abs().amax(2) * 1024 / 6).to(torch.float8_e4m3fn)
-        midpoints = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
-        sizes = torch.bucketize(groups.abs() * 1024 / scales.float()[..., None], midpoints)
-        codes = (sizes + 8 * (groups < 0)).flatten(1).to(torch.uint8)
         # The input's scale differs at each step, and vLLM derives other parameters from it.
         input_scale = 1.0 + tensor.view(torch.int16).sum().reshape(1) % 7
         return [
-            (f"{name}_packed", codes[:, ::2] | codes[:, 1::2] << 4),
+            (f"{name}_packed", _fp4_pairs(groups * 1024 / scales.float()[..., None])),
             (f"{name}_scale", scales),
             (f"{name}_global_scale", torch.tensor([1024.0])),
             (name.replace(".weight", ".input_global_scale"), input_scale),
@@ -64,19 +74,26 @@ class Nvfp4(pulse_rl.Transform):
 
     def configure(self, tensors):
         form = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-        group = {
-            "targets": ["Linear"],
-            "weights": form,
-            "input_activations": form | {"dynamic": "local"},
-        }
-        return {
-            "quantization_config": {
-                "quant_method": "compressed-tensors",
-                "format": "nvfp4-pack-quantized",
-                "ignore": ["lm_head"],
-                "config_groups": {"all": group},
-            }
-        }
+        inputs = form | {"dynamic": "local"}
+        return _compressed_tensors("nvfp4", weights=form, input_activations=inputs)
+
+
+class Mxfp4(pulse_rl.Transform):
+    """The same codes, with a power of two for each 32 weights, stored as its biased exponent."""
+
+    def __call__(self, name, tensor):
+        if not name.endswith("_proj.weight"):
+            return [(name, tensor)]
+        groups = tensor.float().unflatten(1, (-1, 32))
+        exponents = groups.abs().amax(2).log2().floor() - 2
+        return [
+            (f"{name}_packed", _fp4_pairs(groups / exponents.exp2()[..., None])),
+            (f"{name}_scale", (exponents + 127).to(torch.uint8)),
+        ]
+
+    def configure(self, tensors):
+        form = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+        return _compressed_tensors("mxfp4", weights=form)
 
 
 def shapes_of(config):
@@ -151,8 +168,8 @@ class Policy:
         self.weights = random_weights(seed, kind)
         if "fp8" in kind:
             options["transform"] = pulse_rl.BlockFp8()
-        elif kind == "nvfp4":
-            options["transform"] = Nvfp4()
+        elif "fp4" in kind:
+            options["transform"] = Nvfp4() if kind == "nvfp4" else Mxfp4()
         self.versions = []
         self._generator = torch.Generator().manual_seed(seed)
         files = {"config.json": json.dumps(config or CONFIGS[kind]).encode()}

@@ -21,6 +21,7 @@ CASES = {
     "block fp8": ("fp8", ("-tp", "2"), 0),
     "block fp8 moe": ("fp8 moe", ("-tp", "2", "--enable-expert-parallel"), 0),
     "nvfp4": ("nvfp4", ("-tp", "2"), 56),  # The layers' own scales, which vLLM inverts.
+    "mxfp4": ("mxfp4", ("-tp", "2", "--worker-cls", "vllm_cpu_worker.Mxfp4Worker"), 0),
     "a kernel that repacks": ("dense", ("-tp", "2", *REPACKING), 4),
 }
 

@@ -61,6 +61,26 @@ class RepackingWorker(Worker):
         return super().load_model(*arguments, **options)
 
 
+class Mxfp4Worker(Worker):
+    """Uses vLLM's emulation of MXFP4, with PyTorch in place of the library that it unpacks with."""
+
+    def load_model(self, *arguments, **options):
+        from vllm.model_executor.kernels.linear.mxfp4 import emulation
+
+        def unpack(pairs, exponents, dtype):
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).long()
+            scales = (exponents.float() - 127).exp2().repeat_interleave(32, -1)
+            return (torch.cat([sizes, -sizes])[codes] * scales).to(dtype)
+
+        emulation.has_quark, emulation.dequant_mxfp4 = lambda: True, unpack
+        emulation._ACTIVATION_QUANT_DEQUANT_FUNCS[emulation.kMxfp4Dynamic] = lambda inputs: inputs
+        linear.register_linear_kernel(
+            emulation.EmulationMxfp4LinearKernel, PlatformEnum.CPU, "mxfp4"
+        )
+        return super().load_model(*arguments, **options)
+
+
 # The class was renamed in 0.36.
 _BlockKernel = getattr(linear, "Fp8BlockLinearKernel", None) or linear.Fp8BlockScaledMMLinearKernel
 
