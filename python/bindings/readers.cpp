@@ -77,6 +77,7 @@ class OpenPuller {
   }
 
   [[nodiscard]] std::optional<uint64_t> newest_version() const { return puller_->newest_version(); }
+  void free() { puller_.reset(); }
 
  private:
   static std::optional<Record> record_of(const Token& token,
@@ -225,6 +226,7 @@ class OpenSubscriber {
   }
 
   [[nodiscard]] Subscriber& get() const { return *subscriber_; }
+  void free() { subscriber_.reset(); }
 
   std::optional<OpenUpdate> stage(const SelectorTuple& selector, std::optional<double> timeout,
                                   const std::optional<Model>& base, const Token& token) {
@@ -291,7 +293,8 @@ void bind_readers(nb::module_& module) {
       .def("pull", &OpenPuller::pull, "selector"_a, "timeout"_a.none(), "cancel"_a)
       .def("try_pull", &OpenPuller::try_pull, "selector"_a, "timeout"_a, "cancel"_a)
       .def("pull_patiently", &OpenPuller::pull_patiently, "selector"_a, "cancel"_a)
-      .def("newest_version", &OpenPuller::newest_version);
+      .def("newest_version", &OpenPuller::newest_version)
+      .def("free", &OpenPuller::free);
 
   nb::class_<OpenWatcher>(module, "Watcher")
       .def(nb::init<const Stream&, const ReaderOptions&>(), "stream"_a, "options"_a, WithoutGil())
@@ -310,6 +313,7 @@ void bind_readers(nb::module_& module) {
       .def("stage", &OpenSubscriber::stage, "selector"_a, "timeout"_a.none(), "base"_a.none(),
            "cancel"_a)
       .def("stage_slices_of", &OpenSubscriber::stage_slices_of, "model"_a)
+      .def("free", &OpenSubscriber::free)
       .def("engine", [](Self self) { return self.get().impl().engine(); })
       .def(
           "invalidate", [](Self self) { self.get().invalidate(); }, WithoutGil());

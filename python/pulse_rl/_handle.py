@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -13,9 +13,17 @@ Native = TypeVar("Native")
 
 
 class NativeHandle(Generic[Native]):
-    def __init__(self, kind: str, native: Native) -> None:
+    """`free` is for an object that holds a lock or much memory, which must go at `close` even if a
+    traceback still refers to the object.
+    """
+
+    def __init__(
+        self, kind: str, native: Native, free: Callable[[Native], None] | None = None
+    ) -> None:
         self._kind = kind
         self._native: Native | None = native
+        self._free = free
+        self._calls = 0
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._closing = _core.Cancel()
@@ -36,9 +44,14 @@ class NativeHandle(Generic[Native]):
                 f"this {self._kind} was made before a fork; make a new one in this process"
             )
         with self._lock:
-            if self._native is None:
+            if (native := self._native) is None:
                 raise InvalidArgumentError(f"this {self._kind} is closed")
-            yield self._native, self._closing.child()
+            self._calls += 1
+            try:
+                yield native, self._closing.child()
+            finally:
+                self._calls -= 1
+                self._free_if_closed(native)
 
     def close(self) -> None:
         """Stops a call that another thread is in, and frees the object."""
@@ -46,4 +59,11 @@ class NativeHandle(Generic[Native]):
             return
         self._closing.cancel()
         with self._lock:
-            self._native = None
+            native, self._native = self._native, None
+            if native is not None:
+                self._free_if_closed(native)
+
+    def _free_if_closed(self, native: Native) -> None:
+        """A signal handler may close during a call on its own thread. The call then frees."""
+        if self._native is None and self._calls == 0 and self._free is not None:
+            self._free(native)

@@ -384,3 +384,15 @@ def test_a_closed_puller_frees_its_folder_although_its_error_is_still_held(strea
             puller.pull(version=5)
     assert pulse_rl.pull(stream, tmp_path / "pulled").version == 0
     assert held.value.__traceback__ is not None
+
+
+def test_a_closed_subscriber_frees_its_mirror_although_its_error_is_still_held(stream, tmp_path):
+    with pulse_rl.Publisher(stream) as publisher:
+        publisher.publish({"w": np.ones(8, np.float32)})
+    with pulse_rl.Subscriber(stream, mirror=tmp_path / "mirror") as subscriber:
+        subscriber.stage().commit()
+        with pytest.raises(pulse_rl.TimedOutError) as held:
+            subscriber.stage(timeout=0)
+    with pulse_rl.Subscriber(stream, mirror=tmp_path / "mirror") as second:
+        assert second.stage(timeout=0).info.downloaded_bytes == 0
+    assert held.value.__traceback__ is not None

@@ -30,7 +30,7 @@ class Puller:
         check_counts(threads=threads, transfers=transfers)
         reader = reader_options(trust, stream_id, accept_new_stream, seed, threads)
         native = _core.Puller(_core.Stream(os.fspath(stream), transfers), folder, reader)
-        self._handle = NativeHandle("puller", native)
+        self._handle = NativeHandle("puller", native, _core.Puller.free)
 
     def pull(
         self,
@@ -55,16 +55,11 @@ class Puller:
             except TimedOutError as outage:
                 message = f"nothing could be pulled within {timeout} s: {outage}"
                 raise TimedOutError(message) from UnavailableError(str(outage))
-            finally:
-                del native  # A traceback would keep the folder locked after `close`.
 
     def _try_pull(self, wanted: Selector, timeout: float) -> Arrival | None:
         """`pull` with no retry, for a caller that waits out outages in a loop of its own."""
         with self._handle.use() as (native, cancel):
-            try:
-                return _arrival(native.try_pull(wanted, timeout, cancel))
-            finally:
-                del native  # As in `pull`.
+            return _arrival(native.try_pull(wanted, timeout, cancel))
 
     @property
     def newest_version(self) -> int | None:

@@ -77,7 +77,7 @@ class Subscriber:
                 stage_bytes=stage_bytes,
             )
         self._engine = native.engine()
-        self._handle = NativeHandle("subscriber", native)
+        self._handle = NativeHandle("subscriber", native, _core.Subscriber.free)
         self._update: Update | None = None
 
     def stage(

@@ -221,12 +221,3 @@ class Update:
                     indices=from_bytes(indices.view(np.uint8), "I64", framework),
                     values=from_bytes(values, info.dtype, framework),
                 )
-
-
-def peek_changes(update: Update) -> Iterator[tuple[str, list[SparseChange] | None]]:
-    """Each changed tensor with its sparse changes, or with None if it comes whole.
-
-    Unlike `changes()`, this reads no whole tensor, and does not count as the start of a write.
-    """
-    for index, is_whole in update._changed().items():
-        yield update.layout[index].name, None if is_whole else list(update._sparse(index, "torch"))
