@@ -31,6 +31,15 @@ CLI::Validator codec_names() {
   return CLI::IsMember(names);
 }
 
+Seconds parse_seconds(const std::string& text) {
+  constexpr double kLeast = 0.001;
+  constexpr double kMost = 1e6;
+  const std::optional<double> seconds = parse_decimal<double>(text);
+  if (seconds && *seconds >= kLeast && *seconds <= kMost) return Seconds(*seconds);
+  throw CLI::ValidationError(
+      fmt::format("expected seconds from {} to {}, got '{}'", kLeast, kMost, text));
+}
+
 void add_codec_option(CLI::App& app, Codec& codec) {
   app.add_option("--codec", "context (default, smallest), values, values-lz4 or dense")
       ->type_name("NAME")
@@ -54,6 +63,29 @@ void add_retention_options(CLI::App& app, GcOptions& overrides) {
       ->transform(whole_number(1));
 }
 
+void add_follow_options(CLI::App& app, bool& following, Seconds& poll, const char* help) {
+  app.add_flag("--follow", following, help);
+  app.add_option("--poll", "With --follow: the pause between checks (default 0.25)")
+      ->type_name("SECONDS")
+      ->needs("--follow")
+      ->each([&poll](const std::string& text) { poll = parse_seconds(text); });
+}
+
+void add_reporting_options(CLI::App& app, Reporting& reporting) {
+  app.add_option("--report-to", reporting.place,
+                 "Report to `pulse status` in this folder or bucket")
+      ->type_name("PLACE");
+  app.add_option("--name", reporting.name,
+                 "The name in reports and metrics (default: from the host's)")
+      ->type_name("NAME");
+  add_metrics_option(app, reporting.metrics);
+}
+
+void add_metrics_option(CLI::App& app, std::string& target) {
+  app.add_option("--metrics", target, "Export Prometheus metrics on HOST:PORT, or to FILE.prom")
+      ->type_name("TARGET");
+}
+
 void add_threads_option(CLI::App& app) {
   app.add_option("--threads", "Threads to use (default: one for each core, up to 16)")
       ->type_name("N")
@@ -67,6 +99,19 @@ unsigned threads_given(const CLI::App& app) {
 
 void StreamArguments::add_location(CLI::App& app, const char* help, const char* name) {
   app.add_option(name, location_, help)->required();
+}
+
+void StreamArguments::add_fallbacks(CLI::App& app) {
+  app.add_option("--fallback", fallbacks_,
+                 "Another replica, to read if the first fails; repeatable")
+      ->type_name("STREAM")
+      ->allow_extra_args(false);
+}
+
+Stream StreamArguments::open(const Observer& observer) const {
+  std::vector<Stream> places{Stream(location_, transfers_)};
+  for (const std::string& location : fallbacks_) places.emplace_back(location, transfers_);
+  return Stream::of_replicas(places, observer);
 }
 
 void StreamArguments::add_transfers(CLI::App& app) {

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 namespace pulse::cli {
 namespace {
@@ -13,10 +14,9 @@ namespace {
 // A failure here has nowhere to be reported.
 void write_to_stderr(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
-bool can_draw_bars() {
+bool can_draw_on(int descriptor) {
   const char* terminal = std::getenv("TERM");
-  return isatty(STDERR_FILENO) == 1 &&
-         (terminal == nullptr || std::string_view(terminal) != "dumb");
+  return isatty(descriptor) == 1 && (terminal == nullptr || std::string_view(terminal) != "dumb");
 }
 
 size_t terminal_columns() {
@@ -35,6 +35,12 @@ void Console::result(const Json& json, const std::vector<std::string>& lines) {
     text += printable(std::string_view(line).substr(0, line.find_last_not_of(' ') + 1)) + "\n";
   }
   print_trusted(text);
+}
+
+void Console::start_screen() {
+  if (style_.json) return;
+  if (can_draw_on(STDOUT_FILENO)) return print_trusted("\x1b[H\x1b[J");
+  if (std::exchange(has_screen_, true)) print_trusted("\n");
 }
 
 void Console::print_trusted(const std::string& text) {
@@ -57,7 +63,7 @@ Observer Console::observer() {
   observer.on_warning = [this](const std::string& message) { print_message("warning", message); };
   if (style_.quiet) return observer;
   observer.on_note = [this](const std::string& message) { print_message("note", message); };
-  if (!can_draw_bars()) return observer;
+  if (!can_draw_on(STDERR_FILENO)) return observer;
   observer.on_progress = [this](const Progress& progress) {
     const std::lock_guard lock(mutex_);
     write_to_stderr(progress_.update(progress, terminal_columns()));

@@ -29,6 +29,8 @@ class Console {
 
   // Prints `json` under --json, and otherwise `lines`.
   void result(const Json& json, const std::vector<std::string>& lines);
+  // Parts the results that follow from earlier ones. On a terminal they take those ones' place.
+  void start_screen();
   // Escapes nothing, so it is only for the program's own text.
   void print_trusted(const std::string& text);
 
@@ -41,6 +43,7 @@ class Console {
                      std::optional<Code> code = {});
 
   Style style_;
+  bool has_screen_ = false;
   std::mutex mutex_;
   ProgressLine progress_;
 };

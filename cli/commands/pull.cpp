@@ -1,19 +1,9 @@
-#include "base/text.h"
 #include "command.h"
 #include "follow/follow.h"
 #include "receive/seed.h"
 
 namespace pulse::cli {
 namespace {
-
-Seconds parse_seconds(const std::string& text) {
-  constexpr double kLeast = 0.001;
-  constexpr double kMost = 1e6;
-  const std::optional<double> seconds = parse_decimal<double>(text);
-  if (seconds && *seconds >= kLeast && *seconds <= kMost) return Seconds(*seconds);
-  throw CLI::ValidationError(
-      fmt::format("expected seconds from {} to {}, got '{}'", kLeast, kMost, text));
-}
 
 Json delivery_json(const Delivery& delivery) {
   const Arrival& arrival = delivery.arrival;
@@ -73,20 +63,19 @@ class PullCommand : public Command {
                             ->type_name("N")
                             ->transform(whole_number())
                             ->excludes(version);
-    app.add_option("--pin", selector.pin, "The version pinned under this name")
+    app.add_option("--pin", selector.pin, "The version pinned under this name, wherever it moves")
         ->type_name("NAME")
         ->excludes(version, step);
+    app.add_flag("--skip-non-finite", delivery_.reader.skip_non_finite,
+                 "Pass over versions that have NaN or infinite weights");
+    stream_.add_fallbacks(app);
     trust_.add_to(app);
     app.add_option("--seed", delivery_.reader.seed,
                    "The base model or some version: a checkpoint or hf://ORG/NAME")
         ->type_name("CHECKPOINT");
     app.add_flag("--accept-new-stream", delivery_.reader.accept_new_stream,
                  "Start again if the stream was recreated or rolled back");
-    app.add_flag("--follow", following_, "Keep pulling until SIGINT or SIGTERM");
-    app.add_option("--poll", "With --follow: the pause between checks (default 0.25)")
-        ->type_name("SECONDS")
-        ->needs("--follow")
-        ->each([this](const std::string& text) { follow_.poll = parse_seconds(text); });
+    add_follow_options(app, following_, follow_.poll, "Keep pulling until SIGINT or SIGTERM");
     app.add_option("--until", follow_.until, "With --follow: exit at version N or later")
         ->type_name("N")
         ->needs("--follow")
@@ -101,6 +90,7 @@ class PullCommand : public Command {
             [this](const std::string& text) { delivery_.command_timeout = parse_seconds(text); });
     app.add_option("--status-file", delivery_.status_file, "Keep JSON for a readiness probe here")
         ->type_name("FILE");
+    add_reporting_options(app, delivery_.reader.reporting);
     stream_.add_transfers(app);
     add_threads_option(app);
     app.footer(examples({
@@ -131,11 +121,12 @@ class PullCommand : public Command {
     const auto print = [&](const Delivery& delivery) {
       console.result(delivery_json(delivery), {describe(delivery, following_)});
     };
-    if (!following_) return print(deliver(stream_.open(), folder_, delivery_, cancel));
+    const Stream stream = stream_.open(delivery_.reader.observer);
+    if (!following_) return print(deliver(stream, folder_, delivery_, cancel));
 
     FollowOptions options = follow_;
     options.on_delivery = print;
-    follow(stream_.open(), folder_, delivery_, options, cancel);
+    follow(stream, folder_, delivery_, options, cancel);
   }
 
   void check_arguments() const {

@@ -35,6 +35,8 @@ FolderUpdater::FolderUpdater(Stream stream, const fs::path& folder, DeliveryOpti
       folder_(absolute_name(folder)),
       options_(std::move(options)),
       cancel_(std::move(cancel)) {
+  monitor_.emplace(stream_, options_.reader, folder_.string());
+  monitor_->follows(options_.selector.pin.value_or(""));
   if (options_.status_file.empty()) return;
   if (is_inside(options_.status_file, folder_)) {
     fail(Code::kInvalidArgument,
@@ -46,7 +48,13 @@ FolderUpdater::FolderUpdater(Stream stream, const fs::path& folder, DeliveryOpti
 }
 
 void FolderUpdater::pull(const Stream& through) {
-  if (!puller_) puller_.emplace(stream_, folder_, options_.reader);
+  if (!puller_) {
+    // A version counts as served only once the command has succeeded, so the puller does not
+    // report.
+    ReaderOptions unreported = options_.reader;
+    unreported.reporting = {};
+    puller_.emplace(stream_, folder_, unreported);
+  }
   std::optional<Arrival> arrival;
   try {
     arrival = puller_->impl().pull_through(through, options_.selector, cancel_);
@@ -56,7 +64,9 @@ void FolderUpdater::pull(const Stream& through) {
   }
   status_.newest_version = puller_->newest_version();
   status_.checked = std::chrono::system_clock::now();
+  if (!pending_) monitor_->checked(status_.newest_version);
   if (arrival) {
+    monitor_->received(*arrival);
     status_.folder_version = arrival->info.version;
     pending_ = std::move(arrival);
     write_status();
@@ -96,6 +106,7 @@ void FolderUpdater::run_command(const VersionInfo& info) {
                                        {"PULSE_DIGEST", info.digest},
                                        {"PULSE_STREAM_ID", info.stream_id}}},
                         cancel_);
+  if (!result.succeeded()) monitor_->serves(std::nullopt);
   if (result.kind == CommandResult::Kind::kTimedOut) {
     cancel_.check();  // A signal may have come while the command was being ended.
     fail(Code::kTimeout, "version {}: the command was ended after {:g} s (--exec-timeout)",
@@ -113,6 +124,8 @@ Delivery FolderUpdater::finish_delivery() {
     delivery.command = std::chrono::steady_clock::now() - start;
   }
   status_.delivered = std::exchange(pending_, std::nullopt);
+  monitor_->serves(delivery.arrival.info);
+  monitor_->checked(status_.newest_version);
   status_.ready = true;
   status_.failures = 0;
   status_.state = FollowerStatus::State::kFollowing;
@@ -147,6 +160,7 @@ void FolderUpdater::record_failure(FollowerStatus::State state, Code code,
                                    const std::string& message) {
   status_.state = state;
   ++status_.failures;
+  monitor_->failed(code_name(code), message);
   status_.last_error = {code, message, std::chrono::system_clock::now()};
   write_status();
 }

@@ -2,6 +2,7 @@
 
 #include "follow/follow.h"
 #include "follow/status_file.h"
+#include "monitor/follower_monitor.h"
 
 namespace pulse {
 
@@ -39,6 +40,7 @@ class FolderUpdater {
   const Cancel cancel_;
   FollowerStatus status_;
   std::optional<StatusFile> status_file_;
+  std::optional<FollowerMonitor> monitor_;
   std::optional<Puller> puller_;
   std::optional<Arrival> pending_;
 };

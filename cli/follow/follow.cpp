@@ -7,6 +7,7 @@
 #include "follow/folder_updater.h"
 #include "stream/outage.h"
 #include "stream/timed_stream.h"
+#include "stream/watcher.h"
 
 namespace pulse {
 namespace {
@@ -54,7 +55,7 @@ class Follower {
       pulled_ = true;
     } catch (const Error& error) {
       if (!follower_retries(error.code(), updater_.status().folder_version.has_value())) throw;
-      const bool unpublished = error.code() == Code::kNotFound && is_unpublished();
+      const bool unpublished = error.code() == Code::kNotFound && is_unpublished(error);
       retry_later(error, unpublished);
       // A worker that restarts during an outage serves the weights that are in its folder.
       if (!unpublished && !updater_.status().folder_version &&
@@ -77,8 +78,10 @@ class Follower {
     }
   }
 
-  // Whether the trainer has yet to publish what is wanted.
-  [[nodiscard]] bool is_unpublished() const {
+  // Whether what is wanted has yet to be published or pinned.
+  [[nodiscard]] bool is_unpublished(const Error& error) const {
+    if (delivery_.selector.pin && dynamic_cast<const Watcher::Absent*>(&error) != nullptr)
+      return true;
     const std::optional<uint64_t>& newest = updater_.status().newest_version;
     return !newest || delivery_.selector.version > newest;
   }

@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   bind_streams(module);
   bind_publisher(module);
   bind_readers(module);
+  bind_fleet(module);
   bind_host(module);
   bind_outages(module);
   bind_store(module);

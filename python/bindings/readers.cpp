@@ -12,6 +12,7 @@ namespace {
 
 using SelectorTuple =
     std::tuple<std::optional<uint64_t>, std::optional<uint64_t>, std::optional<std::string>>;
+using ReportingTuple = std::tuple<std::string, std::string, std::string>;
 // The number of a whole tensor, the shape in which a box of it is given, and that box.
 using PartTuple = std::tuple<size_t, std::vector<uint64_t>, Slice::Box>;
 // The number of a version's tensor, a slice's first byte and size, and its share of the CRC.
@@ -34,12 +35,19 @@ NumpyVector<T> to_numpy(std::vector<T> values) {
 
 void init_reader_options(ReaderOptions* options, const std::vector<Path>& trust,
                          const std::string& stream_id, bool accept_new_stream,
-                         const std::optional<Path>& seed, unsigned threads) {
+                         const std::optional<Path>& seed, unsigned threads,
+                         const std::string& channel, bool skip_non_finite,
+                         const ReportingTuple& reporting) {
+  if (!channel.empty()) keys::check_name(channel, "a pin");
+  const auto& [place, name, metrics] = reporting;
   new (options) ReaderOptions{.trust = {to_trust(trust).keys, stream_id},
                               .accept_new_stream = accept_new_stream,
                               .seed = seed.value_or(Path()),
                               .threads = threads,
-                              .observer = logging_observer()};
+                              .observer = logging_observer(),
+                              .channel = channel,
+                              .skip_non_finite = skip_non_finite,
+                              .reporting = {place, name, metrics}};
 }
 
 void init_sliced_model(SlicedModel* model, const Model& whole, const std::vector<PartTuple>& tuples,
@@ -285,7 +293,8 @@ void bind_update(nb::module_& module) {
 void bind_readers(nb::module_& module) {
   nb::class_<ReaderOptions>(module, "ReaderOptions")
       .def("__init__", init_reader_options, "trust"_a, "stream_id"_a, "accept_new_stream"_a,
-           "seed"_a.none(), "threads"_a);
+           "seed"_a.none(), "threads"_a, "channel"_a = "", "skip_non_finite"_a = false,
+           "reporting"_a = ReportingTuple());
 
   nb::class_<OpenPuller>(module, "Puller")
       .def(nb::init<const Stream&, const Path&, const ReaderOptions&>(), "stream"_a, "folder"_a,

@@ -12,17 +12,21 @@ auto run_patiently(const Stream& stream, const Work& work) {
   });
 }
 
-std::vector<Record> list_versions(const Stream& stream, const std::vector<Path>& trust,
-                                  std::optional<uint64_t> last) {
-  std::vector<VersionInfo> versions;
+// Each version, and the size of its anchor.
+using LogPair = std::pair<Record, std::optional<uint64_t>>;
+
+std::vector<LogPair> list_versions(const Stream& stream, const std::vector<Path>& trust,
+                                   std::optional<uint64_t> last) {
+  std::vector<LogEntry> entries;
   run_patiently(stream, [&](const Stream& patient, const RunOptions& options) {
-    const auto keep = [&](const LogEntry& entry) { versions.push_back(entry.info); };
+    const auto keep = [&](const LogEntry& entry) { entries.push_back(entry); };
     read_log(patient, to_trust(trust), last, keep, options);
   });
-  std::vector<Record> records;
-  records.reserve(versions.size());
-  for (const VersionInfo& version : versions) records.push_back(to_python(version));
-  return records;
+  std::vector<LogPair> pairs;
+  pairs.reserve(entries.size());
+  for (const LogEntry& entry : entries)
+    pairs.emplace_back(to_python(entry.info), entry.anchor_bytes);
+  return pairs;
 }
 
 Record collect(const Stream& stream, const std::optional<RetentionPair>& retention, bool dry_run) {
@@ -47,9 +51,13 @@ Record collect(const Stream& stream, const std::optional<RetentionPair>& retenti
 }
 
 void pin_version(const Stream& stream, uint64_t version, const std::string& name,
-                 const std::optional<Path>& key) {
+                 const std::optional<Path>& key, bool move) {
   run_patiently(stream, [&](const Stream& patient, const RunOptions& options) {
-    pin(patient, version, name, to_key(key), options.cancel);
+    if (move) {
+      move_pin(patient, version, name, to_key(key), options.cancel);
+    } else {
+      pin(patient, version, name, to_key(key), options.cancel);
+    }
   });
 }
 
@@ -63,13 +71,19 @@ void unpin_name(const Stream& stream, const std::string& name) {
 
 void bind_streams(nb::module_& module) {
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<const std::string&, unsigned>(), "location"_a, "transfers"_a = 8);
+      .def(nb::init<const std::string&, unsigned>(), "location"_a, "transfers"_a = 8)
+      .def_static(
+          "of_replicas",
+          [](const std::vector<Stream>& places) {
+            return Stream::of_replicas(places, logging_observer());
+          },
+          "places"_a);
   module.def(
       "keygen", [](const Path& file) { SigningKey::generate().save(file); }, "file"_a,
       WithoutGil());
   module.def("read_log", list_versions, "stream"_a, "trust"_a, "last"_a.none());
   module.def("collect_garbage", collect, "stream"_a, "retention"_a.none(), "dry_run"_a);
-  module.def("pin", pin_version, "stream"_a, "version"_a, "name"_a, "key"_a.none());
+  module.def("pin", pin_version, "stream"_a, "version"_a, "name"_a, "key"_a.none(), "move"_a);
   module.def("unpin", unpin_name, "stream"_a, "name"_a);
 }
 

@@ -17,6 +17,7 @@ void bind_patches(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_readers(nb::module_& module);
+void bind_fleet(nb::module_& module);
 void bind_host(nb::module_& module);
 void bind_outages(nb::module_& module);
 void bind_store(nb::module_& module);

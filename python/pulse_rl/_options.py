@@ -1,16 +1,41 @@
 """Checks of the options that several classes share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._records import PathLike
 
+# A stream, or a list of its replicas in order of preference.
+Places: TypeAlias = PathLike | Sequence[PathLike]
+# The place for reports, the follower's name and the target for metrics. "" leaves one out.
+Reporting: TypeAlias = tuple[str, str, str]
 Trust: TypeAlias = PathLike | Iterable[PathLike] | None
 # A version, a step and a pin, of which at most one is given. None of them means the newest.
 Selector: TypeAlias = tuple[int | None, int | None, str | None]
+
+
+def locations(stream: Places) -> list[str]:
+    places = [stream] if isinstance(stream, str | bytes | os.PathLike) else stream
+    return [os.fspath(place) for place in places]
+
+
+def open_stream(stream: Places, transfers: int = 8) -> _core.Stream:
+    return _core.Stream.of_replicas([_core.Stream(place, transfers) for place in locations(stream)])
+
+
+def optional_text(option: str, value: PathLike | None) -> str:
+    """The extension takes "" for none. A user's "" is more likely an unset shell variable."""
+    if not isinstance(value, str | os.PathLike | None) or value == "":
+        raise InvalidArgumentError(f"{option} is text or None, and cannot be {value!r}")
+    return "" if value is None else os.fspath(value)
+
+
+def reporting(report_to: PathLike | None, name: str | None, metrics: PathLike | None) -> Reporting:
+    place = optional_text("report_to", report_to)
+    return place, optional_text("name", name), optional_text("metrics", metrics)
 
 
 def key_files(trust: Trust) -> list[PathLike]:
@@ -35,9 +60,21 @@ def reader_options(
     accept_new_stream: bool,
     seed: PathLike | None,
     threads: int,
+    *,
+    channel: str | None = None,
+    skip_non_finite: bool = False,
+    reporting: Reporting = ("", "", ""),
 ) -> _core.ReaderOptions:
-    keys = key_files(trust)
-    return _core.ReaderOptions(keys, wanted_id(stream_id), accept_new_stream, seed, threads)
+    return _core.ReaderOptions(
+        key_files(trust),
+        wanted_id(stream_id),
+        accept_new_stream,
+        seed,
+        threads,
+        optional_text("channel", channel),
+        skip_non_finite,
+        reporting,
+    )
 
 
 def check_counts(**counts: float | None) -> None:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from pulse_rl import _core
-from pulse_rl._options import Trust, key_files
+from pulse_rl._options import Places, Trust, key_files, open_stream
 from pulse_rl._records import GcReport, PathLike, Retention, VersionInfo
 
 
@@ -17,15 +17,20 @@ def keygen(file: PathLike) -> Path:
     return Path(f"{os.fspath(file)}.pub")
 
 
-def log(stream: PathLike, *, last: int | None = None, trust: Trust = None) -> list[VersionInfo]:
+def log(stream: Places, *, last: int | None = None, trust: Trust = None) -> list[VersionInfo]:
     """A stream's versions in order, or the newest `last` of them."""
-    entries = _core.read_log(_core.Stream(os.fspath(stream)), key_files(trust), last)
-    return [VersionInfo(**entry) for entry in entries]
+    entries = _core.read_log(open_stream(stream), key_files(trust), last)
+    return [VersionInfo(**entry) for entry, _ in entries]
 
 
-def pin(stream: PathLike, version: int, name: str, *, key: PathLike | None = None) -> None:
-    """Keeps `version` restorable until `unpin`. Readers that trust keys need the pin signed."""
-    _core.pin(_core.Stream(os.fspath(stream)), version, name, key)
+def pin(
+    stream: PathLike, version: int, name: str, *, key: PathLike | None = None, move: bool = False
+) -> None:
+    """Keeps `version` restorable until `unpin`. Readers that trust keys need the pin signed.
+
+    With `move`, a name that is in use moves to this version in one step.
+    """
+    _core.pin(_core.Stream(os.fspath(stream)), version, name, key, move)
 
 
 def unpin(stream: PathLike, name: str) -> None:

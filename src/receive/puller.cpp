@@ -43,14 +43,23 @@ Arrival Puller::Impl::move_to(History& history, const ManifestPtr& target) {
 
 std::optional<Arrival> Puller::Impl::pull_through(const Stream& stream, const Selector& selector,
                                                   const Cancel& cancel) {
-  open();
   std::optional<Arrival> arrival;
-  watcher_.with_selected_version(
-      stream, selector, held_, cancel, [&](History& history, const ManifestPtr& target) {
-        if (checked_ && held_ && held_->manifest == target->hash && folder_->looks_intact()) return;
-        arrival = move_to(history, target);
-        watcher_.report_arrival(arrival->info);
-      });
+  const auto go = [&](History& history, const ManifestPtr& target) {
+    if (checked_ && held_ && held_->manifest == target->hash && folder_->looks_intact()) return;
+    arrival = move_to(history, target);
+    watcher_.report_arrival(arrival->info);
+    monitor_.received(*arrival);
+    monitor_.serves(arrival->info);
+  };
+  monitor_.follows(watcher_.pin_of(selector));
+  try {
+    open();
+    watcher_.with_selected_version(stream, selector, held_, cancel, go);
+  } catch (const Error& error) {
+    monitor_.failed(error);
+    throw;
+  }
+  monitor_.checked(watcher_.newest_seen());
   return arrival;
 }
 
@@ -101,8 +110,7 @@ std::optional<Arrival> Puller::Impl::recall(const Cancel& cancel) {
 
 Puller::Puller(const Stream& stream, const fs::path& folder, ReaderOptions options) {
   if (folder.empty()) fail(Code::kInvalidArgument, "the folder's name is empty");
-  std::error_code absent;
-  if (fs::equivalent(stream.describe(), folder, absent)) {
+  if (is_place_of(stream, folder.string())) {
     fail(Code::kInvalidArgument, "{} is the stream itself; pull into another folder",
          quote(folder.string()));
   }

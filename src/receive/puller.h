@@ -1,6 +1,7 @@
 #pragma once
 
 #include "holder/folder_holder.h"
+#include "monitor/follower_monitor.h"
 #include "stream/retrier.h"
 #include "stream/watcher.h"
 
@@ -8,7 +9,10 @@ namespace pulse {
 
 struct Puller::Impl {
   Impl(const Stream& stream, fs::path path, ReaderOptions options)
-      : path_(std::move(path)), retrier_(stream, options.observer), watcher_(std::move(options)) {}
+      : path_(std::move(path)),
+        retrier_(stream, options.observer),
+        monitor_(stream, options, path_.string()),
+        watcher_(std::move(options)) {}
 
   // As Puller::pull. It throws kTimeout if an outage outlasts the deadline.
   std::optional<Arrival> pull(const Selector& selector, const Deadline& deadline,
@@ -29,6 +33,7 @@ struct Puller::Impl {
 
   fs::path path_;
   Retrier retrier_;
+  FollowerMonitor monitor_;
   Watcher watcher_;
   std::unique_ptr<TargetFolder> folder_;
   std::shared_ptr<FetchedObjects> fetched_;  // Objects that failed tries have already downloaded.

@@ -42,10 +42,6 @@ LiveModelPtr model_of(std::vector<TargetTensor> target) {
   return std::make_shared<const LiveModel>(std::move(tensors));
 }
 
-bool is_any_newer(const Selector& selector) {
-  return !selector.version && !selector.step && !selector.pin;
-}
-
 // A reader can do without the list, so only an outage or a cancellation is thrown.
 std::optional<std::vector<uint64_t>> usable_crc_list(const History& history,
                                                      const Manifest& manifest, const Layout& layout,
@@ -225,19 +221,25 @@ void Subscriber::Impl::stage_version(History& history, const ManifestPtr& manife
                    std::move(listed_crcs)});
   last_->contents = {std::move(version)};
   watcher_.report_arrival(last_->arrival.info);
+  monitor_.received(last_->arrival);
 }
 
 bool Subscriber::Impl::poll(const Stream& stream, const Selector& selector, const Cancel& cancel,
                             const Visit& visit) {
   if (options_.base == Base::kMirror) open_mirror(cancel);
   bool found = false;
+  monitor_.follows(watcher_.pin_of(selector));
   try {
     watcher_.with_selected_version(
         stream, selector, reached_, cancel,
         [&](History& history, const ManifestPtr& manifest) { found = visit(history, manifest); });
   } catch (const Watcher::Absent&) {
     // The version may still be published, so the caller polls again.
+  } catch (const Error& error) {
+    monitor_.failed(error);
+    throw;
   }
+  monitor_.checked(watcher_.newest_seen());
   return found;
 }
 
@@ -249,7 +251,7 @@ bool Subscriber::Impl::await_version(const Selector& selector, std::optional<Sec
   const auto passes = [&](Code code) {
     // Waiting helps against damage only if a later version would do, since that may have another
     // route.
-    const bool may_be_mended = is_any_newer(selector) && watcher_.has_worked() &&
+    const bool may_be_mended = Watcher::is_open(selector) && watcher_.has_worked() &&
                                (code == Code::kCorrupt || code == Code::kNotFound);
     return may_be_mended || may_pass(code, watcher_.has_worked());
   };
@@ -267,7 +269,8 @@ std::optional<Update> Subscriber::Impl::stage(const Selector& selector,
                                               std::optional<Seconds> timeout,
                                               const LiveModelPtr& base, const Cancel& cancel) {
   const auto visit = [&](History& history, const ManifestPtr& manifest) {
-    if (is_any_newer(selector) && engine_->is_at(Position::of(*manifest)) && !mirror_lacks_kept_)
+    if (Watcher::is_open(selector) && engine_->is_at(Position::of(*manifest)) &&
+        !mirror_lacks_kept_)
       return false;
     stage_version(history, manifest, base);
     return true;

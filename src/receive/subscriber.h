@@ -1,6 +1,7 @@
 #pragma once
 
 #include "holder/mirror.h"
+#include "monitor/follower_monitor.h"
 #include "receive/update.h"
 #include "stream/retrier.h"
 #include "stream/watcher.h"
@@ -19,7 +20,8 @@ struct Subscriber::Impl {
   Impl(const Stream& stream, SubscriberOptions options)
       : options_(std::move(options)),
         retrier_(stream, options_.reader.observer),
-        watcher_(options_.reader) {}
+        watcher_(options_.reader),
+        monitor_(stream, options_.reader, {}, [engine = engine_] { return engine->version(); }) {}
 
   // As Subscriber::stage, but for a model on any device, and without Update::Impl::prepare. `base`
   // is the model under Base::kTarget, and otherwise null. Throws Retrier::OutOfTime if an outage
@@ -83,6 +85,7 @@ struct Subscriber::Impl {
   Watcher watcher_;
   std::shared_ptr<FetchedObjects> fetched_;  // Objects that failed tries have already downloaded.
   std::shared_ptr<Engine> engine_ = std::make_shared<Engine>();
+  FollowerMonitor monitor_;
   std::optional<Mirror> mirror_;
   std::optional<Position> reached_;  // The last version staged. Only a selector moves it back.
   std::shared_ptr<Update::Impl> last_;

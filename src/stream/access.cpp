@@ -1,15 +1,18 @@
 #include "stream/access.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/file.h"
 #include "store/key.h"
+#include "stream/failover_store.h"
 #include "stream/neighbours.h"
 
 namespace pulse {
 namespace {
 
 constexpr size_t kVersionDigits = 12;
+constexpr size_t kLongestName = 128;
 
 std::optional<uint64_t> parse_number(std::string_view text) {
   uint64_t number = 0;
@@ -38,6 +41,26 @@ Stream::Stream(const std::string& location, unsigned transfers)
   access_ = std::make_shared<const StreamAccess>(std::move(access));
 }
 
+Stream Stream::of_replicas(const std::vector<Stream>& places, const Observer& observer) {
+  if (places.empty()) fail(Code::kInvalidArgument, "the list of the stream's places is empty");
+  if (places.size() == 1) return places[0];
+  StreamAccess access = places[0].access();
+  access.store = open_failover_store(places, observer);
+  access.replicas = places;
+  std::vector<Stream> nested = places;
+  std::erase_if(nested, [](const Stream& place) { return !place.access().open_neighbour; });
+  access.open_neighbour = nullptr;
+  if (!nested.empty()) {
+    access.open_neighbour = [nested, observer](const std::string& name) {
+      std::vector<Stream> neighbours;
+      for (const Stream& place : nested)
+        neighbours.push_back(with_store(place, place.access().open_neighbour(name)));
+      return of_replicas(neighbours, observer).access().store;
+    };
+  }
+  return Stream(std::make_shared<const StreamAccess>(std::move(access)));
+}
+
 std::string Stream::describe() const { return access_->store->describe(); }
 
 bool is_stream(const std::string& location) {
@@ -45,8 +68,16 @@ bool is_stream(const std::string& location) {
   if (!fs::exists(location, absent)) return location.find("://") != std::string::npos;
   const fs::path folder(location);
   return fs::exists(folder / keys::manifest(0), absent) ||
-         (fs::is_directory(folder / "versions", absent) &&
+         (fs::is_directory(folder / keys::kManifests, absent) &&
           fs::is_directory(folder / keys::kData, absent));
+}
+
+bool is_place_of(const Stream& stream, const std::string& place) {
+  const auto is_there = [&](const Stream& one) {
+    std::error_code absent;
+    return one.describe() == place || fs::equivalent(one.describe(), place, absent);
+  };
+  return is_there(stream) || std::ranges::any_of(stream.access().replicas, is_there);
 }
 
 Stream with_store(const Stream& stream, std::shared_ptr<Store> store) {
@@ -57,19 +88,26 @@ Stream with_store(const Stream& stream, std::shared_ptr<Store> store) {
 
 namespace keys {
 
-std::string manifest(uint64_t version) { return fmt::format("versions/{:012}.json", version); }
+std::string manifest(uint64_t version) { return fmt::format("{}{:012}.json", kManifests, version); }
 std::string anchor(uint64_t version) { return fmt::format("{}{:012}.json", kAnchors, version); }
 std::string index_name(size_t piece) { return fmt::format("index-{}", piece); }
 std::string crc_list(const std::string& folder) { return std::string(kCrcLists) + folder; }
 
-std::string pin(const std::string& name) {
-  constexpr size_t kLongest = 128;
-  if (name.size() > kLongest || name.starts_with('.') || name.find('/') != std::string::npos ||
-      !is_key(name)) {
+bool is_name(std::string_view name) {
+  return name.size() <= kLongestName && !name.starts_with('.') &&
+         name.find('/') == std::string::npos && is_key(name);
+}
+
+void check_name(const std::string& name, std::string_view subject) {
+  if (!is_name(name)) {
     fail(Code::kInvalidArgument,
-         "{} cannot name a pin: use 1 to {} letters, digits, '.', '_' or '-', with no dot first",
-         quote(name), kLongest);
+         "{} cannot name {}: use 1 to {} letters, digits, '.', '_' or '-', with no dot first",
+         quote(name), subject, kLongestName);
   }
+}
+
+std::string pin(const std::string& name) {
+  check_name(name, "a pin");
   return std::string(kPins) + name;
 }
 

@@ -27,6 +27,7 @@ struct StreamAccess {
   // Opens the store with this name in the same folder or prefix, where a fork looks for its
   // parent. It is empty if the stream's location has no neighbours.
   std::function<std::shared_ptr<Store>(const std::string& name)> open_neighbour;
+  std::vector<Stream> replicas;  // The places that `store` reads from, if there are several.
 
   [[nodiscard]] unsigned workers(unsigned wanted) const { return deferred ? 0 : wanted; }
 };
@@ -34,12 +35,16 @@ struct StreamAccess {
 // Whether `location` names a stream, and not a checkpoint.
 bool is_stream(const std::string& location);
 
+// Whether the stream is read from `place`, which is a folder or what Stream::describe gave.
+bool is_place_of(const Stream& stream, const std::string& place);
+
 // The same stream, reached through another store.
 Stream with_store(const Stream& stream, std::shared_ptr<Store> store);
 
 // The keys of a stream's records and objects in its store.
 namespace keys {
 
+constexpr std::string_view kManifests = "versions/";
 constexpr std::string_view kAnchors = "anchors/";
 constexpr std::string_view kData = "data/";
 constexpr std::string_view kCrcLists = "crcs/";
@@ -47,12 +52,16 @@ constexpr std::string_view kPins = "pins/";
 constexpr std::string_view kAnnouncements = "gc/";
 constexpr const char* kLatest = "latest";
 constexpr const char* kFloor = "floor";
+constexpr const char* kReplica = "replica";
 constexpr const char* kLease = "lease/holder";
 constexpr std::string_view kAnchorSuffix = "-anchor";
 
 std::string manifest(uint64_t version);
 std::string anchor(uint64_t version);
-// Throws kInvalidArgument for a bad name.
+// Whether users may give this name to a pin or a follower.
+bool is_name(std::string_view name);
+// These two throw kInvalidArgument if not.
+void check_name(const std::string& name, std::string_view subject);
 std::string pin(const std::string& name);
 std::string object(const std::string& folder, const std::string& name);
 std::string index_name(size_t piece);

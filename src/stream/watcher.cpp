@@ -1,5 +1,7 @@
 #include "stream/watcher.h"
 
+#include "stream/replica_record.h"
+
 namespace pulse {
 namespace {
 
@@ -18,6 +20,19 @@ constexpr Seconds kTimeBetweenChecks{30};
 void check_same_id(const History& history, const Position& position, const Manifest& manifest) {
   if (manifest.stream == position.stream) return;
   fail_replaced(history, position, "it was replaced by a stream with id " + manifest.stream);
+}
+
+// The newest version of a replica that has yet to get the one at `position`. Empty for any other
+// stream.
+std::optional<uint64_t> newest_if_behind(History& history, const Position& position) {
+  if (history.exists(position.version) || !may_be_behind(history)) return std::nullopt;
+  const ManifestPtr head = history.head();
+  check_same_id(history, position, *head);
+  return head->version < position.version ? std::optional(head->version) : std::nullopt;
+}
+
+bool is_non_finite(const Manifest& manifest) {
+  return manifest.non_finite && manifest.non_finite->has_diverged();
 }
 
 }  // namespace
@@ -49,6 +64,8 @@ void Watcher::with_selected_version(const Stream& stream, const Selector& select
   if (selector.version.has_value() + selector.step.has_value() + selector.pin.has_value() > 1) {
     fail(Code::kInvalidArgument, "choose a version, a step or a pin, not more than one");
   }
+  Selector wanted = selector;
+  if (is_open(selector) && !options_.channel.empty()) wanted.pin = options_.channel;
   constexpr unsigned kMostTargets = 4;
   std::exception_ptr failure;
   Hash failed{};
@@ -57,7 +74,7 @@ void Watcher::with_selected_version(const Stream& stream, const Selector& select
     History history(stream, options_.trust, cancel);
     ManifestPtr target;
     try {
-      target = find_selected(history, selector, held);
+      target = find_selected(history, wanted, held);
     } catch (const Error& error) {
       if (dynamic_cast<const Absent*>(&error) == nullptr) last_thorough_.reset();
       if (error.code() != Code::kStreamReplaced || !options_.accept_new_stream) throw;
@@ -85,9 +102,11 @@ ManifestPtr Watcher::find_selected(History& history, const Selector& selector,
   const auto now = std::chrono::steady_clock::now();
   const bool thorough = !last_thorough_ || ++polls_since_thorough_ >= kPollsBetweenChecks ||
                         now - *last_thorough_ >= kTimeBetweenChecks;
+  std::optional<uint64_t> behind_at;
   const auto confirm = [&] {
     try {
-      if (held) confirm_position(history, *held);
+      if (held) behind_at = newest_if_behind(history, *held);
+      if (held && !behind_at) confirm_position(history, *held);
     } catch (const Error& error) {
       if (error.code() != Code::kNotFound) throw;
       last_thorough_.reset();
@@ -101,14 +120,55 @@ ManifestPtr Watcher::find_selected(History& history, const Selector& selector,
     newest_seen_.reset();
     last_search_.reset();
   }
-  last_selected_ = select(history, selector, held, thorough);
-  if (held && last_selected_->hash != held->manifest &&
-      last_selected_->previous != held->manifest) {
-    check_same_id(history, *held, *last_selected_);
+  if (behind_at) {
+    last_thorough_.reset();
+    newest_seen_ = behind_at;
+  }
+  if (behind_at && is_open(selector)) {
+    if (last_selected_ && last_selected_->hash == held->manifest) return last_selected_;
+    throw Absent(fmt::format(
+        "the replica at {} is behind: its newest version is {}, and this reader already has {}",
+        history.stream().describe(), *behind_at, held->version));
+  }
+  ManifestPtr found = select(history, selector, behind_at ? std::nullopt : held, thorough);
+  newest_seen_ = std::max(newest_seen_.value_or(0), found->version);
+  if (options_.skip_non_finite && is_open(selector)) found = newest_finite(history, found);
+  if (held && found->hash != held->manifest && found->previous != held->manifest) {
+    check_same_id(history, *held, *found);
     confirm();
   }
-  newest_seen_ = std::max(newest_seen_.value_or(0), last_selected_->version);
-  return last_selected_;
+  if (options_.skip_non_finite && is_non_finite(*found)) refuse_non_finite(selector, *found);
+  return last_selected_ = found;
+}
+
+ManifestPtr Watcher::newest_finite(History& history, const ManifestPtr& newest) {
+  const FiniteSearch& last = last_finite_search_;
+  const auto was_searched = [&](const Manifest& manifest) {
+    return last.newest && last.newest->hash == manifest.hash;
+  };
+  ManifestPtr found = newest;
+  while (is_non_finite(*found) && !was_searched(*found) && found->version > 0) {
+    history.read_ahead_down(found->version - 1, newest->version, /*singles=*/2, [] { return 0; });
+    found = history.manifest(found->version - 1);
+  }
+  if (is_non_finite(*found)) {
+    found = was_searched(*found) ? last.found : nullptr;
+  } else if (found != newest) {
+    options_.observer.warn(fmt::format(
+        "passing over the versions after {}, which have NaN or infinite weights", found->version));
+  }
+  last_finite_search_ = {newest, found};
+  if (!found) throw Absent("every version has NaN or infinite weights");
+  return found;
+}
+
+void Watcher::refuse_non_finite(const Selector& selector, const Manifest& manifest) {
+  const std::string cause = fmt::format(
+      "version {} has NaN or infinite weights, which this reader skips", manifest.version);
+  if (!selector.pin) throw Error(Code::kInvalidArgument, cause);
+  const std::string message = fmt::format("the pin {}: {}", quote(*selector.pin), cause);
+  if (std::exchange(last_refused_, manifest.hash) != manifest.hash) options_.observer.warn(message);
+  throw Absent(message);
 }
 
 uint64_t Watcher::find_newest(History& history, const std::optional<Position>& held,

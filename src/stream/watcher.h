@@ -28,6 +28,16 @@ class Watcher {
     explicit Absent(const std::string& message) : Error(Code::kNotFound, message) {}
   };
 
+  // Whether the selector leaves the choice to the stream: its newest version, or the channel's.
+  static bool is_open(const Selector& selector) {
+    return !selector.version && !selector.step && !selector.pin;
+  }
+
+  // The pin that the selector leads to, or "".
+  [[nodiscard]] std::string pin_of(const Selector& selector) const {
+    return is_open(selector) ? options_.channel : selector.pin.value_or("");
+  }
+
   // Finds the selected version, and calls `go` with it. If `go` meets damage and the selector now
   // gives another version, it tries that one. `held` is the version that the reader has. It is
   // checked against the stream first, and cleared if the reader accepts a replaced stream.
@@ -48,7 +58,13 @@ class Watcher {
   ManifestPtr select(History& history, const Selector& selector,
                      const std::optional<Position>& held, bool thorough);
   ManifestPtr manifest(History& history, uint64_t version, const std::optional<Position>& held);
+  ManifestPtr newest_finite(History& history, const ManifestPtr& newest);
+  void refuse_non_finite(const Selector& selector, const Manifest& manifest);
 
+  struct FiniteSearch {
+    ManifestPtr newest;
+    ManifestPtr found;  // Null if there is none.
+  };
   struct StepSearch {
     uint64_t step;
     uint64_t newest;
@@ -59,6 +75,8 @@ class Watcher {
   std::optional<uint64_t> newest_seen_;
   ManifestPtr last_selected_;
   std::optional<StepSearch> last_search_;
+  FiniteSearch last_finite_search_;
+  std::optional<Hash> last_refused_;  // The manifest that `refuse_non_finite` last warned of.
   std::optional<std::chrono::steady_clock::time_point> last_thorough_;
   unsigned polls_since_thorough_ = 0;
   bool has_worked_ = false;

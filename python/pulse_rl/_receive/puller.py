@@ -1,12 +1,20 @@
 """Pulls a stream into a checkpoint folder, as `pulse pull` does."""
 
-import os
 from typing import Any
 
 from pulse_rl import _core
 from pulse_rl._errors import TimedOutError, UnavailableError
 from pulse_rl._handle import NativeHandle
-from pulse_rl._options import Selector, Trust, check_counts, reader_options, selector
+from pulse_rl._options import (
+    Places,
+    Selector,
+    Trust,
+    check_counts,
+    open_stream,
+    reader_options,
+    reporting,
+    selector,
+)
 from pulse_rl._records import Arrival, PathLike
 
 
@@ -17,19 +25,31 @@ class Puller:
 
     def __init__(
         self,
-        stream: PathLike,
+        stream: Places,
         folder: PathLike,
         *,
         trust: Trust = None,
         stream_id: str | None = None,
         accept_new_stream: bool = False,
         seed: PathLike | None = None,
+        skip_non_finite: bool = False,
+        report_to: PathLike | None = None,
+        name: str | None = None,
+        metrics: PathLike | None = None,
         threads: int = 0,
         transfers: int = 8,
     ) -> None:
         check_counts(threads=threads, transfers=transfers)
-        reader = reader_options(trust, stream_id, accept_new_stream, seed, threads)
-        native = _core.Puller(_core.Stream(os.fspath(stream), transfers), folder, reader)
+        reader = reader_options(
+            trust,
+            stream_id,
+            accept_new_stream,
+            seed,
+            threads,
+            skip_non_finite=skip_non_finite,
+            reporting=reporting(report_to, name, metrics),
+        )
+        native = _core.Puller(open_stream(stream, transfers), folder, reader)
         self._handle = NativeHandle("puller", native, _core.Puller.free)
 
     def pull(
@@ -83,7 +103,7 @@ def _arrival(fields: dict[str, Any] | None) -> Arrival | None:
 
 
 def pull(
-    stream: PathLike,
+    stream: Places,
     folder: PathLike,
     *,
     version: int | None = None,
@@ -93,6 +113,7 @@ def pull(
     stream_id: str | None = None,
     accept_new_stream: bool = False,
     seed: PathLike | None = None,
+    skip_non_finite: bool = False,
     threads: int = 0,
     transfers: int = 8,
 ) -> Arrival:
@@ -106,6 +127,7 @@ def pull(
         stream_id=stream_id,
         accept_new_stream=accept_new_stream,
         seed=seed,
+        skip_non_finite=skip_non_finite,
         threads=threads,
         transfers=transfers,
     )

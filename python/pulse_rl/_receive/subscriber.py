@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, TimedOutError, UnavailableError
 from pulse_rl._handle import NativeHandle
-from pulse_rl._options import Trust, check_counts, reader_options, selector
+from pulse_rl._options import (
+    Places,
+    Trust,
+    check_counts,
+    open_stream,
+    reader_options,
+    reporting,
+    selector,
+)
 from pulse_rl._ranks.team import Team, join_team
 from pulse_rl._receive.target import Target
 from pulse_rl._receive.update import Update
@@ -24,7 +32,8 @@ class Subscriber:
     Patches are decoded against a base: by default a mirror, which is one copy of the weights.
 
     Args:
-        stream: A folder, s3://bucket/prefix or an http(s) address.
+        stream: A folder, s3://bucket/prefix or an http(s) address. Given a list of replicas, it
+            reads the first that works and is up to date.
         trust: Files of public keys. If given, only what one of them signed is accepted.
         stream_id: If given, only this stream is accepted.
         base: "mirror", or "target" if there is one. With "none" the stream must use a `values`
@@ -33,8 +42,15 @@ class Subscriber:
         group: The ranks that share a model, as under FSDP2, each of which makes the same calls.
         group_timeout: Seconds that a rank waits for the others to join a call.
         mirror: A folder that keeps the mirror across restarts, in place of memory.
-        seed: A local checkpoint of some version, to start from in place of an anchor.
+        seed: Weights to start from: a checkpoint or hf://ORG/NAME, of the stream's base or of some
+            version. With no mirror it gives only the base.
         accept_new_stream: Start again from a stream that was recreated or rolled back.
+        channel: A pin for `stage` to follow, in place of the newest version.
+        skip_non_finite: Pass over versions that have NaN or infinite weights.
+        report_to: A folder or bucket prefix in which to report to `pulse status`.
+        name: This follower's name in reports and metrics. By default it starts with the host's.
+        metrics: Where to export Prometheus metrics: HOST:PORT, or a file that ends in .prom. In a
+            group, only rank 0 reports and exports.
         poll: Seconds between looks at the store.
         spool: A folder for downloads.
         stage_bytes: The most memory for decoded changes, past which tensors come whole. With 0, a
@@ -45,7 +61,7 @@ class Subscriber:
 
     def __init__(
         self,
-        stream: PathLike,
+        stream: Places,
         *,
         trust: Trust = None,
         stream_id: str | None = None,
@@ -56,6 +72,11 @@ class Subscriber:
         mirror: PathLike | None = None,
         seed: PathLike | None = None,
         accept_new_stream: bool = False,
+        channel: str | None = None,
+        skip_non_finite: bool = False,
+        report_to: PathLike | None = None,
+        name: str | None = None,
+        metrics: PathLike | None = None,
         poll: float = 0.25,
         spool: PathLike | None = None,
         stage_bytes: int = 0,
@@ -67,9 +88,20 @@ class Subscriber:
             check_counts(poll=poll, stage_bytes=stage_bytes, threads=threads, transfers=transfers)
             base = _choose_base(base, target, mirror, group)
             self._target = _make_target(target, team)
+            if not team.is_leader:
+                report_to = metrics = None
             native = _core.Subscriber(
-                _core.Stream(os.fspath(stream), transfers),
-                reader_options(trust, stream_id, accept_new_stream, seed, threads),
+                open_stream(stream, transfers),
+                reader_options(
+                    trust,
+                    stream_id,
+                    accept_new_stream,
+                    seed,
+                    threads,
+                    channel=channel,
+                    skip_non_finite=skip_non_finite,
+                    reporting=reporting(report_to, name, metrics),
+                ),
                 base=base,
                 mirror=mirror,
                 spool=spool,
@@ -88,9 +120,10 @@ class Subscriber:
         pin: str | None = None,
         timeout: float | None = None,
     ) -> Update:
-        """Waits for the chosen version, or for any newer than the last committed, then downloads
-        and verifies it. It writes to no model, and ends the previous update. It reads the target,
-        or else a model in host memory that the last update was applied to.
+        """Waits for the chosen version, or for any newer than the last committed, or for the
+        channel to move. It then downloads and verifies it. It writes to no model, and ends the
+        previous update. It reads the target, or else a model in host memory that the last update
+        was applied to.
 
         It waits out an outage of the store too. Either wait ends in TimedOutError after `timeout`
         seconds, caused by an UnavailableError if the store was down; 0 looks once. A download goes

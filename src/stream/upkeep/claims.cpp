@@ -6,12 +6,15 @@ namespace {
 void for_each_pin(History& history, const std::string& stream_id,
                   const std::function<void(const VersionRecord&)>& visit,
                   const std::function<void(const Error&)>& on_unreadable) {
+  // One after another and in the order of their names, which `replace_pin` relies on.
   for (const StoredObject& object :
        history.store().list(std::string(keys::kPins), history.cancel())) {
     const std::string name = object.key.substr(keys::kPins.size());
-    if (name.starts_with('.') || name.find('/') != std::string::npos) continue;
+    if (!keys::is_name(name)) continue;
     try {
-      const std::optional<VersionRecord> pin = history.pin(name);
+      const std::optional<VersionRecord> pin =
+          is_fork_pin(name) ? History(history.stream(), {}, history.cancel()).pin(name)
+                            : history.pin(name);
       if (pin && pin->stream == stream_id) visit(*pin);
     } catch (const Error& error) {
       if (!is_unusable(error)) throw;

@@ -11,6 +11,8 @@ class MemoryStore final : public Store {
   // Hears of each call before it takes effect, and may block or throw. `verb` is the method's name.
   using Hook = std::function<void(std::string_view verb, const std::string& key)>;
 
+  explicit MemoryStore(std::string name = "memory") : name_(std::move(name)) {}
+
   void set_hook(Hook hook) {
     const std::lock_guard lock(mutex_);
     hook_ = std::move(hook);
@@ -64,7 +66,7 @@ class MemoryStore final : public Store {
   }
 
   [[nodiscard]] bool writable() const override { return true; }
-  [[nodiscard]] std::string describe() const override { return "memory"; }
+  [[nodiscard]] std::string describe() const override { return name_; }
 
   std::atomic<uint64_t> requests = 0;
   bool ignores_conditions = false;
@@ -81,6 +83,7 @@ class MemoryStore final : public Store {
     return lock;
   }
 
+  std::string name_;
   std::mutex mutex_;
   Hook hook_;
   std::map<std::string, Bytes> objects_;
