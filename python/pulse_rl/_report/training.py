@@ -23,10 +23,13 @@ _METRICS = {
     "clipped": ("Clipped tokens", "Those whose ratio left the clipping range.", units.share),
     "grad_norm": ("Gradient norm", "Before clipping.", units.plain),
     "seconds": ("Time", "Of a step.", units.seconds),
+    "rejected_share": ("Rejected rollouts", "Of those that validators judged.", units.share),
+    "staleness": ("Staleness", "The age of the groups trained on, in windows.", units.plain),
+    "suspended": ("Suspended workers", "When each window opened.", units.plain),
     "loco_share_sent": ("PULSELoCo: entries sent", "In each round.", units.share),
     "loco_message_bytes": ("PULSELoCo: message size", "In each round.", units.size),
 }
-_OFF_WHEN_ZERO = ("kl", "clipped")
+_OFF_WHEN_ZERO = ("kl", "clipped", "suspended")
 
 _Log = dict[str, list[Point]]
 
