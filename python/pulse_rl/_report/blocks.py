@@ -45,6 +45,18 @@ class Bars:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """Cells that are the darker the larger their value is."""
+
+    title: str
+    caption: str
+    column_label: str
+    unit: units.Unit
+    rows: dict[str, dict[int, float]]  # By the row's name, and then by the column's number.
+    dataset: int
+
+
+@dataclass(frozen=True)
 class Table:
     title: str
     rows: Sequence[Sequence[str]]  # The first holds the headings.
@@ -66,7 +78,7 @@ class Section:
     labels: Sequence[str]
     notes: Sequence[Note]
     summaries: Sequence[dict[str, str]]  # For each dataset, by the row's name.
-    charts: Sequence[Plot | Bars]
+    charts: Sequence[Plot | Bars | Grid]
     tables: Sequence[Table] = ()  # Folded.
 
 

@@ -6,14 +6,18 @@ from pathlib import Path
 
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, LocalIOError
+from pulse_rl._options import check_counts
 from pulse_rl._report.inputs import PIPE, file_of, logs_of_replicas, read_datasets
 from pulse_rl._report.plans import plan_section
 from pulse_rl._report.runs import run_section
+from pulse_rl._report.stream_history import DEFAULT_VERSIONS, is_stream, read_history
+from pulse_rl._report.streams import stream_section
 from pulse_rl._report.training import training_section
 from pulse_rl._report.weights import weights_section
 
-DESCRIPTION = "Plot training logs, and the JSON of `pulse analyze` and `pulse plan`, on one page."
+DESCRIPTION = "Plot streams, training logs, and the JSON of `pulse analyze` and `pulse plan`."
 EXAMPLES = {
+    "Draw a stream's history, and where its model changes": "pulse-rl report s3://runs/math",
     "Plot a run's sparsity": "pulse analyze checkpoints --json | pulse-rl report -o run.html",
     "Compare two training runs": "pulse-rl report first-run second-run --title 'Two rates'",
 }
@@ -32,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="a JSON file, a training log or its folder, or - for a pipe (the default)",
+        help="a stream, a JSON file, a training log or its folder, or - for a pipe (the default)",
     )
     add(
         "-o",
@@ -43,6 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--label", action="append", metavar="NAME", help="name each input, in order")
     add("--title", default="PULSE report", metavar="TEXT", help="the page's heading")
+    add(
+        "--changes",
+        type=int,
+        metavar="N",
+        help="count each tensor's changes in a stream's last N versions, which downloads the "
+        f"weights (default: {DEFAULT_VERSIONS}, or 0 for over 4 GB)",
+    )
+    add("--seed", metavar="CHECKPOINT", help="for that, start from this copy of some version")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,8 +66,23 @@ def run(args: argparse.Namespace) -> int:
     out = None if args.output == PIPE else Path(args.output)
     if out:
         _check_target(out, inputs)
-    datasets = read_datasets(inputs, args.label)
-    sections = [
+    if args.label and len(args.label) != len(inputs):
+        raise InvalidArgumentError(
+            f"give one --label an input: {len(inputs)}, not {len(args.label)}"
+        )
+    check_counts(changes=args.changes)
+    labelled = list(zip(inputs, args.label or inputs, strict=True))
+    files = [(name, label) for name, label in labelled if not is_stream(name)]
+    datasets = read_datasets(
+        [name for name, _ in files], args.label and [text for _, text in files]
+    )
+    streams = [
+        read_history(name, label, args.changes, args.seed)
+        for name, label in labelled
+        if is_stream(name)
+    ]
+    sections = [stream_section(streams)] if streams else []
+    sections += [
         section(of_kind)
         for kind, section in _SECTIONS.items()
         if (of_kind := [dataset for dataset in datasets if dataset.kind == kind])

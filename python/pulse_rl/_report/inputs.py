@@ -17,7 +17,9 @@ PIPE = "-"
 _KINDS = ("train", "run", "weights", "plan")
 _FORMAT = 1
 _LOG_NAME = "log.jsonl"
-_EXPECTED = "give a training log, or what `pulse analyze` or `pulse plan` prints with --json"
+_EXPECTED = (
+    "give a stream, a training log, or what `pulse analyze` or `pulse plan` prints with --json"
+)
 
 
 @dataclass
@@ -43,8 +45,6 @@ def logs_of_replicas(name: str) -> list[str]:
 
 
 def read_datasets(inputs: list[str], labels: list[str] | None) -> list[Dataset]:
-    if labels and len(labels) != len(inputs):
-        raise InvalidArgumentError(f"give one --label an input: {len(inputs)}, not {len(labels)}")
     if inputs.count(PIPE) > 1:
         raise InvalidArgumentError("the pipe, -, can be read only once")
     datasets = []

@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pulse_rl._report.blocks import Bars, Note, Plot, Section, Table, side_by_side
+from pulse_rl._report.blocks import Bars, Grid, Note, Plot, Section, Table, side_by_side
 from pulse_rl._report.drawing import Pen, draw, has_points, mean_length
 
 # Okabe and Ito's, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ((), (5, 2.5), (1.5, 2), (6, 2, 1.5, 2))
 _GREY = "#57606a"
+_MOST_COLUMN_LABELS = 32
 _SLASH = re.compile(r"/(?=\w\w)")
 
 
@@ -56,10 +57,7 @@ def _colour(index: int) -> str:
 
 def _section(section: Section, salt: str) -> str:
     labels = section.labels
-    charts = (
-        _plot(chart, labels, f"{salt}.{n}") if isinstance(chart, Plot) else _bars(chart, labels)
-        for n, chart in enumerate(section.charts)
-    )
+    charts = (_chart(chart, labels, f"{salt}.{n}") for n, chart in enumerate(section.charts))
     name = _each("small", labels) if len(labels) == 1 else ""
     summary = side_by_side(labels, section.summaries)
     parts = [
@@ -72,6 +70,12 @@ def _section(section: Section, salt: str) -> str:
         *(_folded(table, labels) for table in section.tables),
     ]
     return "<section>\n" + "\n".join(parts) + "\n</section>"
+
+
+def _chart(chart: Plot | Bars | Grid, labels: Sequence[str], salt: str) -> str:
+    if isinstance(chart, Plot):
+        return _plot(chart, labels, salt)
+    return _bars(chart, labels) if isinstance(chart, Bars) else _grid(chart, labels)
 
 
 def _note(note: Note, labels: Sequence[str]) -> str:
@@ -156,3 +160,29 @@ def _bars(bars: Bars, labels: Sequence[str]) -> str:
     )
     keys = _dataset_keys(labels, (n for n, values in enumerate(bars.values) if values))
     return _figure(bars.title, bars.caption, f'<div class="bars">{content}</div>', keys)
+
+
+def _grid(grid: Grid, labels: Sequence[str]) -> str:
+    """Each cell gives its value when it is pointed at."""
+    columns = sorted({column for row in grid.rows.values() for column in row})
+    if not columns:
+        return ""
+    most = max(value for row in grid.rows.values() for value in row.values())
+
+    def cell(column: int, value: float | None) -> str:
+        if value is None:
+            return "<td></td>"
+        tip = _text(f"{grid.column_label} {column}: {grid.unit(value)}")
+        return f'<td title="{tip}"><i style="opacity:{value / (most or 1):.3f}"></i></td>'
+
+    stride = math.ceil(len(columns) / _MOST_COLUMN_LABELS)
+    numbers = (str(column) if n % stride == 0 else "" for n, column in enumerate(columns))
+    rows = [_each("th", [grid.column_label, *numbers])] + [
+        _each("th", [name]) + "".join(cell(column, row.get(column)) for column in columns)
+        for name, row in grid.rows.items()
+    ]
+    table = "".join(f"<tr>{row}</tr>\n" for row in rows)
+    style = f"color:{_colour(grid.dataset)}"
+    content = f'<div class="scroll grid" style="{style}"><table>{table}</table></div>'
+    caption = f"{grid.caption} The darkest is {grid.unit(most)}."
+    return _figure(grid.title, caption, content, _dataset_keys(labels, [grid.dataset]))
