@@ -29,6 +29,7 @@ class Command {
 std::unique_ptr<Command> make_analyze();
 std::unique_ptr<Command> make_apply();
 std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_copy();
 std::unique_ptr<Command> make_detach();
 std::unique_ptr<Command> make_diff();
 std::unique_ptr<Command> make_doctor();
@@ -41,6 +42,7 @@ std::unique_ptr<Command> make_plan();
 std::unique_ptr<Command> make_publish();
 std::unique_ptr<Command> make_pull();
 std::unique_ptr<Command> make_revert();
+std::unique_ptr<Command> make_status();
 std::unique_ptr<Command> make_unpin();
 std::unique_ptr<Command> make_verify();
 

@@ -78,9 +78,10 @@ void dispatch(const std::vector<std::string>& words, Console& console) {
   Console::Style style;
   declare_program(program, style);
   std::map<const CLI::App*, std::unique_ptr<Command>> commands;
-  for (const auto make : {make_diff, make_apply, make_info, make_publish, make_pull, make_log,
-                          make_verify, make_gc, make_pin, make_unpin, make_revert, make_detach,
-                          make_keygen, make_doctor, make_analyze, make_plan, make_bench}) {
+  for (const auto make :
+       {make_diff, make_apply, make_info, make_publish, make_pull, make_copy, make_status, make_log,
+        make_verify, make_gc, make_pin, make_unpin, make_revert, make_detach, make_keygen,
+        make_doctor, make_analyze, make_plan, make_bench}) {
     std::unique_ptr<Command> command = make();
     CLI::App& app = command->declare(program);
     declare_common_options(app, style);

@@ -177,6 +177,19 @@ def _(saved: Saved) -> Rows:
         yield [title, saved.cell(f"{label}, at once"), saved.cell(f"{label}, one at a time")]
 
 
+@table("replica", "replica")
+def _(saved: Saved) -> Rows:
+    yield [f"On {saved.cell('dense size')}", "Through a replica", "Straight from the bucket"]
+    for title, label in {
+        "Copies of the stream across the link": "copies across the link",
+        "Bytes across the link": "bytes across the link",
+        "The last follower's lag": "last follower's lag",
+    }.items():
+        yield [title, saved.cell(f"replica: {label}"), saved.cell(f"control: {label}")]
+    yield ["The replica's longest lag", saved.cell("the replica's longest lag"), ""]
+    yield ["One transfer", saved.cell("one transfer"), ""]
+
+
 @table("traffic", "traffic")
 def _(saved: Saved) -> Rows:
     yield ["Quantity", "Result"]

@@ -26,6 +26,7 @@ from pulse_rl._errors import (
     UntrustedError,
     WrongBaseError,
 )
+from pulse_rl._fleet import Copier, CopyReport, FollowerReport, StreamStatus, copy, status
 from pulse_rl._publish.repairs import detach, revert
 from pulse_rl._receive.puller import Puller, pull
 from pulse_rl._records import (
@@ -86,9 +87,12 @@ __all__ = [
     "BlockFp8",
     "CancelledError",
     "CheckpointInfo",
+    "Copier",
+    "CopyReport",
     "CorruptError",
     "DeniedError",
     "FencedError",
+    "FollowerReport",
     "GcReport",
     "InvalidArgumentError",
     "LoCo",
@@ -106,6 +110,7 @@ __all__ = [
     "SparseChange",
     "Store",
     "StreamReplacedError",
+    "StreamStatus",
     "Subscriber",
     "Task",
     "TensorInfo",
@@ -122,6 +127,7 @@ __all__ = [
     "apply_files",
     "check_store",
     "collect_garbage",
+    "copy",
     "detach",
     "diff",
     "diff_files",
@@ -133,10 +139,11 @@ __all__ = [
     "pull",
     "revert",
     "simd_target",
+    "status",
     "unpin",
 ]
 
 # Tracebacks and users' pickles then hold the public name, which outlasts a private module.
 for _value in map(globals().get, __all__):
-    if _value and _value.__module__ in ("pulse_rl._errors", "pulse_rl._records"):
+    if _value and _value.__module__ in ("pulse_rl._errors", "pulse_rl._fleet", "pulse_rl._records"):
         _value.__module__ = __name__

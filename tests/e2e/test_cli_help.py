@@ -16,7 +16,20 @@ from harness.program import PATIENCE_SECONDS
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = [
-    *("diff", "apply", "info", "publish", "pull", "log", "verify", "gc", "pin", "unpin"),
+    *(
+        "diff",
+        "apply",
+        "info",
+        "publish",
+        "pull",
+        "copy",
+        "status",
+        "log",
+        "verify",
+        "gc",
+        "pin",
+        "unpin",
+    ),
     *("revert", "detach", "keygen", "doctor", "analyze", "plan", "bench", "completion"),
 ]
 
@@ -61,11 +74,11 @@ def test_every_example_works(pulse, tmp_path):
             for line in examples:
                 unsigned = "publish" in line and "--key" not in line
                 stream = "unsigned" if unsigned else "signed"
-                line = line.replace("s3://my-bucket/run", stream)
+                line = line.replace("s3://my-bucket/run", stream).replace("s3://my-bucket", ".")
                 line = line.replace("https://cdn.example.com/run", f"{cdn.url}/{stream}")
                 assert "://" not in line.replace(cdn.url, "")
                 arguments = shlex.split(line)[1:]
-                if "--follow" in arguments:
+                if {"--follow", "--watch"} & set(arguments):
                     follower = pulse.start(*arguments)
                     follower.wait_for(lambda follower=follower: "version" in follower.stdout)
                     assert follower.stop() == 0
