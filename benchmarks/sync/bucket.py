@@ -28,6 +28,7 @@ class _LiftableDirection(Direction):
 class Bucket:
     stream: str
     url: str
+    near_url: str  # The same server, without the link.
     up: _LiftableDirection
     down: _LiftableDirection
     scratch: Path
@@ -59,4 +60,4 @@ def slow_bucket(megabits: float, disk_needed: float) -> Iterator[Bucket]:
             link.down = down = _LiftableDirection(megabits)
             servers.connect(link.url)
             os.environ["PULSE_STORE_STALL_TIMEOUT"] = "3600"
-            yield Bucket(f"s3://{s3.create_bucket()}/run", link.url, up, down, scratch)
+            yield Bucket(f"s3://{s3.create_bucket()}/run", link.url, s3.url, up, down, scratch)
