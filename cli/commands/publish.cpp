@@ -135,6 +135,7 @@ class PublishCommand : public Command {
                  "Replace another writer, even one that is running");
     app.add_flag("--single-writer", options_.single_writer,
                  "Accept a store that ignores conditional writes");
+    add_metrics_option(app, options_.metrics);
     stream_.add_transfers(app);
     add_threads_option(app);
     app.footer(examples({

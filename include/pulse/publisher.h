@@ -50,6 +50,9 @@ struct PublisherOptions {
   // STREAM@PIN, which makes a fork. A new stream stores its full copies as patches on it, for as
   // long as that is smaller. For a stream that has versions, it only says where the base is.
   std::string base;
+  // For Prometheus: HOST:PORT to listen on, or a file whose name ends in .prom. Only rank 0
+  // exports.
+  std::string metrics;
 };
 
 struct VersionOptions {

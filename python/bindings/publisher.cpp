@@ -135,7 +135,7 @@ class OpenPublisher {
                 const std::optional<Path>& state, const std::optional<Path>& spool, bool takeover,
                 bool single_writer, unsigned max_pending, bool skip_when_behind,
                 bool skip_in_outage, const nb::object& collective, bool mirror_on_gpu,
-                unsigned threads, const std::optional<Path>& base) {
+                unsigned threads, const std::optional<Path>& base, const std::string& metrics) {
     PublisherOptions options{.codec = to_codec(codec),
                              .sha256 = sha256,
                              .key = to_key(key),
@@ -149,7 +149,8 @@ class OpenPublisher {
                              .skip_when_behind = skip_when_behind,
                              .threads = threads,
                              .observer = logging_observer(),
-                             .skip_in_outage = skip_in_outage};
+                             .skip_in_outage = skip_in_outage,
+                             .metrics = metrics};
     if (base) options.base = base->string();
     if (retention) options.retention = Retention{retention->first, retention->second};
     if (!collective.is_none()) options.collective = std::make_shared<PythonCollective>(collective);
@@ -274,12 +275,12 @@ void bind_publisher(nb::module_& module) {
       .def(nb::init<const Stream&, const std::string&, bool, const std::optional<Path>&, uint64_t,
                     const std::optional<RetentionPair>&, bool, const std::optional<Path>&,
                     const std::optional<Path>&, bool, bool, unsigned, bool, bool, const nb::object&,
-                    bool, unsigned, const std::optional<Path>&>(),
+                    bool, unsigned, const std::optional<Path>&, const std::string&>(),
            "stream"_a, nb::kw_only(), "codec"_a, "sha256"_a, "key"_a.none(), "anchor_every"_a,
            "retention"_a.none(), "collect_garbage"_a, "state"_a.none(), "spool"_a.none(),
            "takeover"_a, "single_writer"_a, "max_pending"_a, "skip_when_behind"_a,
            "skip_in_outage"_a, "collective"_a.none(), "mirror_on_gpu"_a, "threads"_a,
-           "base"_a.none())
+           "base"_a.none(), "metrics"_a)
       .def("begin", &OpenPublisher::begin, "version"_a, "shards"_a.none(), "cancel"_a,
            nb::keep_alive<0, 1>())
       .def("publish_checkpoint", &OpenPublisher::publish_checkpoint, "checkpoint"_a, "version"_a,

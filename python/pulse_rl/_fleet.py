@@ -175,4 +175,5 @@ def copy(source: Places, replica: PathLike, **options: Any) -> CopyReport:
 
 
 def _copy_report(fields: dict[str, Any]) -> CopyReport:
-    return CopyReport(**fields | {"newest": VersionInfo(**fields["newest"])})
+    fields["newest"] = VersionInfo(**fields["newest"])
+    return CopyReport(**fields)

@@ -13,6 +13,16 @@ ManifestPtr manifest_if_sound(History& history, uint64_t version) {
   }
 }
 
+// The first key that neither `pulse doctor`, a follower's report nor an idle publisher has left.
+std::optional<std::string> first_foreign_key(Store& store, const Cancel& cancel) {
+  for (const StoredObject& object : store.list("", cancel)) {
+    const std::string top = object.key.substr(0, object.key.find('/'));
+    if (top != "probe" && top != "doctor" && top != "followers" && top != "lease")
+      return object.key;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Replica::Replica(const Stream& source, const Stream& stream, const CopyOptions& options)
@@ -20,6 +30,9 @@ Replica::Replica(const Stream& source, const Stream& stream, const CopyOptions& 
   require_writable(store(), "copy to");
   if (is_place_of(source, stream.describe()))
     fail(Code::kInvalidArgument, "{} cannot be a replica of itself", stream.describe());
+  if (stream.describe().starts_with(source.describe() + "/"))
+    fail(Code::kInvalidArgument, "{} lies inside its source; copy to a place beside it",
+         stream.describe());
   for (const std::string& name : options.pins) keys::check_name(name, "a pin");
 }
 
@@ -29,13 +42,20 @@ void Replica::open(const Cancel& cancel) {
     if (const auto version = keys::version_in(object.key.substr(keys::kManifests.size())))
       versions.insert(*version);
   }
-  // After the listing, since another copier writes the record before its first version.
+  const std::optional<std::string> foreign =
+      versions.empty() ? first_foreign_key(store(), cancel) : std::nullopt;
+  // After the listings, since another copier writes the record before anything else.
   const std::optional<ReplicaRecord> stored = ReplicaRecord::read(store(), cancel);
   if (!stored && !versions.empty() && !options_.takeover) {
     fail(Code::kInvalidArgument,
          "{} holds a stream that is not a replica; check the order of the two places, or, if it is "
          "the same stream, make it a replica with takeover",
          stream_.describe());
+  }
+  if (!stored && foreign) {
+    fail(Code::kInvalidArgument,
+         "{} holds other things, such as {}; name a new folder or prefix for the replica itself",
+         stream_.describe(), quote(*foreign));
   }
   ReplicaRecord record = stored.value_or(ReplicaRecord());
   History history(stream_, {}, cancel);

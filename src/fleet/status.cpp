@@ -1,6 +1,7 @@
 #include <array>
 #include <set>
 
+#include "base/file.h"
 #include "monitor/follower_report.h"
 #include "publish/lease.h"
 #include "stream/replica_record.h"
@@ -57,15 +58,20 @@ void read_newest_anchor(History& history, const Manifest& head, StreamStatus& st
 
 StreamStatus::Storage read_storage(History& history) {
   StreamStatus::Storage storage;
-  std::set<std::string> anchors;
+  std::set<uint64_t> recorded;
+  std::set<uint64_t> with_anchor_data;
   for (const StoredObject& object : history.store().list("", history.cancel())) {
     storage.bytes += object.bytes;
     ++storage.objects;
     const std::string folder = object.key.substr(0, object.key.rfind('/'));
-    if (folder.starts_with(keys::kData) && folder.ends_with(keys::kAnchorSuffix))
-      anchors.insert(folder);
+    const auto version = keys::version_in(object.key.substr(object.key.find('/') + 1));
+    if (version && object.key.starts_with(keys::kAnchors)) recorded.insert(*version);
+    if (version && folder.ends_with(keys::kAnchorSuffix)) with_anchor_data.insert(*version);
   }
-  storage.anchors = anchors.size();
+  // Any other record is a full version's or a tombstone.
+  for (const uint64_t version : recorded) {
+    if (with_anchor_data.contains(version) || !history.has_tombstone(version)) ++storage.anchors;
+  }
   return storage;
 }
 
@@ -137,6 +143,12 @@ std::vector<std::string> find_streams(const Stream& prefix, const Cancel& cancel
       if (object.key.ends_with(ending))
         paths.push_back(object.key.substr(0, object.key.size() - ending.size()));
     }
+  });
+  // A publisher's state folder has a link to its stream.
+  const fs::path folder = prefix.describe();
+  std::erase_if(paths, [&](const std::string& path) {
+    std::error_code absent;
+    return folder.is_absolute() && fs::is_symlink(folder / path, absent);
   });
   return paths;
 }

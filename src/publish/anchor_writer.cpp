@@ -75,8 +75,9 @@ void AnchorWriter::send(const Anchor& anchor, const Task& compression, const Man
       changed = check_base_was_read(*anchor.base, reads);
       store_base_table(context_.store, *anchor.base, stop);
     }
-    log_->record_anchor(
-        manifest, upload.store_index(manifest, nullptr, *layout, objects, changed, stop), stop);
+    const Payload data = upload.store_index(manifest, nullptr, *layout, objects, changed, stop);
+    log_->record_anchor(manifest, data, stop);
+    context_.metrics.anchored(manifest.version, data.bytes);
     return Bytes();
   });
 }

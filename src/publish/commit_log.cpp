@@ -1,6 +1,7 @@
 #include "publish/commit_log.h"
 
 #include "publish/upkeep.h"
+#include "stream/replica_record.h"
 #include "stream/watcher.h"
 
 namespace pulse {
@@ -233,6 +234,7 @@ void CommitLog::open(const Cancel& cancel) {
   } catch (const Error&) {
     if (!view().may_follow_winner) throw;
   }
+  require_original(store_, options_.takeover, cancel);
   check_store(cancel);
   lease_.acquire(writer_, options_.takeover, cancel);
   View found;

@@ -55,6 +55,7 @@ void CommitQueue::add(const PendingVersion& version) {
       commit(version, added);
     } catch (...) {
       --in_progress_;
+      context_.metrics.dropped();
       version.upload->cancel();
       throw;
     }
@@ -87,6 +88,7 @@ void CommitQueue::commit(const PendingVersion& version, Clock::time_point added)
   context_.store.mark_as_working();
   if (upkeep_ != nullptr) upkeep_->after_commit(before, manifest);
   version.receipt->committed = {manifest.info(), Clock::now() - added};
+  context_.metrics.committed(manifest.info(), version.receipt->committed->upload);
   version.receipt->manifest = manifest;
 }
 

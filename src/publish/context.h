@@ -1,5 +1,6 @@
 #pragma once
 
+#include "monitor/publisher_metrics.h"
 #include "publish/ranks.h"
 #include "stream/retrying_store.h"
 
@@ -12,6 +13,7 @@ struct PublisherContext {
   RetryingStore& store;
   const PublisherOptions& options;
   const Ranks& ranks;
+  PublisherMetrics& metrics;
   Cancel stop;  // Cancelled when the publisher closes, to end all work in the background.
 
   [[nodiscard]] const StreamAccess& access() const { return direct.access(); }

@@ -268,10 +268,8 @@ Receipt Draft::Impl::finish(const Packaging& packaging, const LayoutPtr& layout)
     throw;
   }
   upload_.reset();
-  const std::shared_ptr<Receipt::Impl> sent = pending.receipt;
-  Receipt receipt = publisher_->send(plan_, version_, read, std::move(pending));
-  sent->encode_time = std::chrono::steady_clock::now() - began_;
-  return receipt;
+  pending.receipt->encode_time = std::chrono::steady_clock::now() - began_;
+  return publisher_->send(plan_, version_, read, std::move(pending));
 }
 
 void Draft::Impl::abandon(const std::string& reason) noexcept {

@@ -55,7 +55,10 @@ Publisher::Impl::Impl(Stream stream, PublisherOptions options, Mirror::Backing s
       store_(std::make_shared<RetryingStore>(stream_.access(), RetryingStore::Evidence::kCommit,
                                              options_.observer)),
       retrying_(with_store(stream_, store_)),
-      context_{stream_, retrying_, *store_, options_, ranks_},
+      metrics_(
+          stream_, ranks_.leads() ? options_.metrics : "", [this] { return store_->failures(); },
+          options_.observer),
+      context_{stream_, retrying_, *store_, options_, ranks_, metrics_},
       base_model_(context_),
       mirror_(std::in_place, options_.state.empty() ? stateless : Mirror::Backing::kLastingFiles,
               options_.state.empty() ? options_.spool
@@ -244,6 +247,7 @@ void Publisher::Impl::carry_out(const Plan& plan, const BeginArguments& call) {
   queue_.forget_all_but(plan.waiting);
   switch (plan.action) {
     case Action::kSkip:
+      metrics_.skipped();
       if (!std::exchange(last_was_skipped_, true) && ranks_.leads()) {
         const char* message = "skipping steps while the store is behind";
         options_.skip_when_behind ? options_.observer.note(message)
@@ -364,6 +368,7 @@ Receipt Publisher::Impl::send(const Plan& plan, const VersionOptions& version,
   unreported_ = nullptr;
   last_was_skipped_ = false;
   has_sent_ = true;
+  metrics_.encoded(receipt->encode_time);
   queue_.add(pending);
   if (plan.anchor) anchors_.start(pending, *mirror_);
   set_label_or_warn(*mirror_, {read.state, ranks_.leads() ? pending.layout : nullptr},
@@ -407,6 +412,7 @@ void Publisher::Impl::close(const Cancel& cancel) {
   if (upkeep_) upkeep_->join();
   if (log_) log_->close(!cancel.cancelled(), crashed_);
   mirror_.reset();
+  metrics_.close();
   if (last_was_skipped_ && !failure && log_) {
     options_.observer.warn(
         "the last step was skipped, so the stream ends with older weights; mark a run's last "

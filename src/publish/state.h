@@ -105,6 +105,7 @@ struct Publisher::Impl {
   Ranks ranks_;
   std::shared_ptr<RetryingStore> store_;
   Stream retrying_;  // The stream, through `store_`.
+  PublisherMetrics metrics_;
   PublisherContext context_;
   StreamBase base_model_;
   std::optional<Mirror> mirror_;  // Empty once the publisher is closed.

@@ -60,6 +60,8 @@ def test_mistakes_are_refused_and_cost_nothing(pulse, publish, run, tmp_path):
     before = files_of(tmp_path / "s")
     assert "check the order" in pulse.fails("copy", "r", "s", status=2)
     assert "of itself" in pulse.fails("copy", "s", "./s/", status=2)
+    assert "inside its source" in pulse.fails("copy", "s", "s/inner", status=2)
+    assert "holds other things" in pulse.fails("copy", "s", ".", status=2)
     assert "no stream" in pulse.fails("copy", "typo", "new", code="not_found")
     assert "only be read" in pulse.fails("copy", "s", "http://127.0.0.1:1/r", code="denied")
     assert "is a replica" in pulse.fails("publish", run[2], "r", code="fenced")

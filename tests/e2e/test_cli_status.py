@@ -23,13 +23,15 @@ def test_status_describes_a_stream(pulse, publish, run, tmp_path):
     span = sent[3]["time"] - sent[0]["time"]
     assert status["interval_seconds"] == pytest.approx(span / 3, abs=1e-3)
     assert status["patch_bytes"] == sum(version["bytes"] for version in sent[1:]) // 3
-    assert (status["anchor_version"], status["anchors"]) == (2, 1)
+    assert (status["anchor_version"], status["anchors"]) == (2, 2)
     assert status["stored_bytes"] == sum(path.stat().st_size for path in files)
     assert (status["pins"], status["writer"], status["followers"]) == ({"prod": 1}, "none", [])
     text = pulse("status", "s").stdout
     assert re.search(r"^newest +version 3 \(step 3\), .* ago$", text, re.MULTILINE)
     assert "prod at 1" in text and "no trainer holds it" in text
 
+    (tmp_path / "link").symlink_to("s")
+    assert len(pulse.lines("status", ".")) == 1
     with servers.StaticServer(tmp_path) as web:
         public = pulse.json("status", f"{web.url}/s")
         assert "no stream" in pulse.fails("status", web.url, code="not_found")

@@ -16,7 +16,7 @@ from pulse_rl._errors import InvalidArgumentError, PulseError
 from pulse_rl._handle import NativeHandle
 from pulse_rl._model.casting import Casting, ServingDtype
 from pulse_rl._model.side_files import Files, read_files
-from pulse_rl._options import check_counts
+from pulse_rl._options import check_counts, optional_text
 from pulse_rl._publish.exit_status import fail_at_exit
 from pulse_rl._publish.sending import Request, Sender
 from pulse_rl._publish.transforms import TransformFunction
@@ -105,6 +105,7 @@ class Publisher:
         single_writer: Vouches for a store that ignores conditional writes.
         sha256: Also store the SHA-256 of all weights, which readers check.
         buffer_bytes: The buffer, on their own device, that tensors cross when cast or strided.
+        metrics: Where rank 0 exports Prometheus metrics: HOST:PORT, or a file that ends in .prom.
         threads: 0 is one for each core, up to 16.
         transfers: Objects that move at once.
     """
@@ -136,6 +137,7 @@ class Publisher:
         single_writer: bool = False,
         sha256: bool = False,
         buffer_bytes: int = 64 << 20,
+        metrics: PathLike | None = None,
         threads: int = 0,
         transfers: int = 8,
     ) -> None:
@@ -179,6 +181,7 @@ class Publisher:
                     mirror_on_gpu=mirror_on_gpu,
                     threads=threads,
                     base=base,
+                    metrics=optional_text("metrics", metrics),
                 ),
             )
             undo.callback(self._handle.close)

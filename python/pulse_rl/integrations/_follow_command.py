@@ -72,6 +72,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ready-file", type=Path, metavar="FILE", help="exists only while a version is served")
     add("--status-file", metavar="FILE", help="keep JSON for a readiness probe in this file")
+    add("--skip-non-finite", action="store_true", help="pass over NaN or infinite weights")
+    add(
+        "--fallback",
+        action="append",
+        default=[],
+        metavar="STREAM",
+        help="another replica, to read if the first fails; repeatable",
+    )
+    add("--report-to", metavar="PLACE", help="report to `pulse status` in this folder or bucket")
+    add("--name", metavar="NAME", help="the name in reports and metrics (default: from the host's)")
+    add(
+        "--metrics",
+        metavar="TARGET",
+        help="export Prometheus metrics on HOST:PORT, or to FILE.prom",
+    )
     add("--poll", type=float, default=0.5, metavar="SECONDS", help="between looks (default: 0.5)")
     add(
         "--request-timeout",
@@ -114,7 +129,7 @@ def _follow(args: argparse.Namespace) -> None:
             print(json.dumps(facts) if args.json else plain, flush=True)
 
     follower = Follower(
-        args.stream,
+        [args.stream, *args.fallback],
         args.server,
         folder=args.folder,
         server_folder=args.server_folder,
@@ -127,6 +142,10 @@ def _follow(args: argparse.Namespace) -> None:
         admin_key=os.environ.get("SGLANG_ADMIN_API_KEY", "").strip(),
         on_change=announce,
         status_file=args.status_file,
+        skip_non_finite=args.skip_non_finite,
+        report_to=args.report_to,
+        name=args.name,
+        metrics=args.metrics,
         poll=args.poll,
         request_timeout=args.request_timeout,
         threads=args.threads,

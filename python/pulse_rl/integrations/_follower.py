@@ -18,8 +18,19 @@ from pulse_rl._errors import (
     TimedOutError,
     UnavailableError,
 )
-from pulse_rl._options import Selector, Trust, check_counts, key_files, selector, wanted_id
+from pulse_rl._options import (
+    Places,
+    Selector,
+    Trust,
+    check_counts,
+    key_files,
+    locations,
+    reporting,
+    selector,
+    wanted_id,
+)
 from pulse_rl._outage import follower_retries, may_pass
+from pulse_rl._receive.monitor import FollowerMonitor
 from pulse_rl._receive.puller import Puller
 from pulse_rl._records import PathLike, VersionInfo
 from pulse_rl._retries import Retries
@@ -51,7 +62,8 @@ class Follower:
     version stays paused: a new or restarted one, and one whose update failed on any rank.
 
     Args:
-        stream: A folder, s3://bucket/prefix or an http(s) address.
+        stream: A folder, s3://bucket/prefix or an http(s) address. Given a list of replicas, it
+            reads the first that works and is up to date.
         server: The server's address, such as http://127.0.0.1:8000.
         folder: Where to pull each version, for an unmodified server to reload. Without it or
             `adapter`, the server must have PULSE's plugin, which reads the stream itself and
@@ -67,6 +79,7 @@ class Follower:
         stream_id: If given, only this stream is accepted.
         accept_new_stream: Start again from a stream that was recreated.
         seed: A local checkpoint of some version, to start from in place of an anchor.
+        skip_non_finite: Pass over versions that have NaN or infinite weights.
         in_flight: What a pause does to running requests. "keep" computes them again under the new
             weights, "keep-kv" goes on from their keys and values if the server has no prefix
             cache, "wait" (vLLM only) lets them finish, and "abort" ends them.
@@ -75,6 +88,7 @@ class Follower:
         on_change: Called with the version each time the server starts to serve one, and with None
             each time it stops being known to.
         status_file: Holds JSON for a readiness probe, as that of `pulse pull` does.
+        report_to, name, metrics: As for `Subscriber`.
         poll: Seconds between looks at the stream and the server.
         request_timeout: Seconds that the server may take over one request, such as a reload.
         threads: For decoding. 0 is one for each core, up to 16.
@@ -82,7 +96,7 @@ class Follower:
 
     def __init__(
         self,
-        stream: PathLike,
+        stream: Places,
         server: str,
         *,
         folder: PathLike | None = None,
@@ -94,11 +108,15 @@ class Follower:
         stream_id: str | None = None,
         accept_new_stream: bool = False,
         seed: PathLike | None = None,
+        skip_non_finite: bool = False,
         in_flight: InFlight = "keep",
         api_key: str | None = None,
         admin_key: str | None = None,
         on_change: Callable[[VersionInfo | None], None] | None = None,
         status_file: PathLike | None = None,
+        report_to: PathLike | None = None,
+        name: str | None = None,
+        metrics: PathLike | None = None,
         poll: float = 0.5,
         request_timeout: float = 1800.0,
         threads: int = 0,
@@ -126,6 +144,7 @@ class Follower:
             stream_id=stream_id,
             accept_new_stream=accept_new_stream,
             seed=seed,
+            skip_non_finite=skip_non_finite,
             threads=threads,
         )
         model = None if server_model is None else _absolute(server_model)
@@ -137,17 +156,21 @@ class Follower:
         elif folder is not None:
             self._delivery = FolderDelivery(open_puller, folder, server_folder, model)
         else:
+            places = [_absolute(place) for place in locations(stream)]
             source = {
-                "stream": _absolute(stream),
+                "stream": places[0] if len(places) == 1 else places,
                 "trust": keys,
                 "stream_id": wanted_id(stream_id),
                 "mirror": mirror and _absolute(mirror),
                 "seed": seed and _absolute(seed),
                 "threads": threads,
             }
-            plugin = PluginDelivery(source, accept_new_stream)
+            plugin = PluginDelivery(source, accept_new_stream, skip_non_finite)
             self._delivery = PluginOrFolderDelivery(plugin, open_puller, model)
         self._status = FollowerStatus(None if status_file is None else Path(status_file).absolute())
+        self._monitor = FollowerMonitor(
+            stream, reporting(report_to, name, metrics), self._client.url
+        )
         self._on_change = on_change
         self._server = ManagedServer(self._client, self._delivery, in_flight, self._announce)
         self._poll = poll
@@ -222,6 +245,7 @@ class Follower:
         """
         self._closed.set()
         self._delivery.close()
+        self._monitor.close()
 
     def __enter__(self) -> "Follower":
         return self
@@ -261,6 +285,7 @@ class Follower:
         """One try. A silent server ends it by `deadline`, and a silent store by the earlier one."""
         with self._locked(deadline):
             self._sleep(0)
+            self._monitor.follows(wanted[2])
             try:
                 server = self._check_server(deadline)
                 self._server.check_settings(server)
@@ -270,12 +295,15 @@ class Follower:
                     server = self._server.stop_serving()
                     info = self._prepare(server, wanted, min(deadline, store_deadline))
                 if not same_version(self._server.served, info):
+                    self._monitor.received(info)
                     with self._status.loading():
                         self._server.switch_to(info)
             except PulseError as error:
                 self._status.failed(error)
+                self._monitor.failed(error)
                 raise
             self._status.succeeded()
+            self._monitor.checked(self._status.newest_version)
             return info
 
     def _prepare(self, server: Server, wanted: Selector, deadline: float) -> VersionInfo:
@@ -294,6 +322,7 @@ class Follower:
 
     def _announce(self, info: VersionInfo | None) -> None:
         self._status.serves(info, self.last_load)
+        self._monitor.serves(info)
         if self._on_change is not None:
             self._on_change(info)
 

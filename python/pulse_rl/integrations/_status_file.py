@@ -33,7 +33,7 @@ class FollowerStatus:
         self._load: Mapping[str, Any] | None = None
         self._lag: float | None = None
         self._prepared_version: int | None = None
-        self._newest_version: int | None = None
+        self.newest_version: int | None = None
         self._checked: float | None = None
         self._load_began: float | None = None
         self._failures = 0
@@ -64,7 +64,7 @@ class FollowerStatus:
 
     def saw_newest(self, version: int | None) -> None:
         if version is not None:
-            self._newest_version = version
+            self.newest_version = version
 
     def prepared(self, info: VersionInfo) -> None:
         with self._lock:
@@ -159,7 +159,7 @@ class FollowerStatus:
             "lag_seconds": self._lag,
             "age_seconds": served and now - served.time,
             "folder_version": self._prepared_version,
-            "newest_version": self._newest_version,
+            "newest_version": self.newest_version,
             "unchecked_seconds": _seconds_since(self._checked),
             "exec_seconds": _seconds_since(self._load_began),
             "failures": self._failures,

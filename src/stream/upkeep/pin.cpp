@@ -142,10 +142,13 @@ std::optional<uint64_t> move_pin(const Stream& stream, uint64_t version, const s
   History history(stream, {}, cancel);
   const ManifestPtr manifest = manifest_to_pin(history, version);
   const std::optional<VersionRecord> standing = history.pin(name);
-  if (standing && standing->signer && !key) {
+  const std::optional<PublicKey> signer = key ? std::optional(key->public_key()) : std::nullopt;
+  // The key of the newest version may have replaced the pin's.
+  if (standing && standing->signer && signer != standing->signer &&
+      (!signer || signer != history.head()->signer)) {
     fail(Code::kInvalidArgument,
-         "the pin {} is signed, and workers that trust its key would refuse one that is not; move "
-         "it with the key",
+         "the pin {} is signed, and workers that trust its key would refuse this move; give that "
+         "key or the trainer's, or unpin it first",
          quote(name));
   }
   VersionRecord record = new_pin(*manifest, name);

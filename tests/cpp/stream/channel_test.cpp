@@ -30,6 +30,8 @@ TEST_F(Channels, AFailedMoveLeavesThePin) {
   EXPECT_TRUE(fails([&] { move_pin(stream_, 1, "prod", key); }, Code::kNotFound, "no longer"));
   EXPECT_TRUE(fails([&] { move_pin(stream_, 9, "prod", key); }, Code::kNotFound, "no version 9"));
   EXPECT_TRUE(fails([&] { move_pin(stream_, 4, "prod"); }, Code::kInvalidArgument, "is signed"));
+  EXPECT_TRUE(fails([&] { move_pin(stream_, 4, "prod", SigningKey::generate()); },
+                    Code::kInvalidArgument, "is signed"));
   EXPECT_EQ(fetch({.pin = "prod"}, {{key.public_key()}}), models_[5]);
   EXPECT_EQ(store_->list("pins/", {}).size(), 1);
 }

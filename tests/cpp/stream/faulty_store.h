@@ -5,7 +5,7 @@
 
 namespace pulse::testing {
 
-// One store, and the weather that every process has on its way there.
+// The stream's store, and the weather that every process has on its way to any store.
 struct Network {
   // Each is a chance for one request.
   struct Weather {
@@ -39,7 +39,7 @@ struct Network {
   std::shared_ptr<MemoryStore> store = std::make_shared<MemoryStore>();
   Weather weather;
   uint64_t requests = 0;
-  Seconds down_until{};
+  std::map<const Store*, Seconds> down_until;
   uint64_t late_writes_made = 0;
   bool lease_came_late = false;
   std::vector<std::function<void()>> late_writes;
@@ -49,11 +49,11 @@ struct Network {
 // One process's connection. Once the process has crashed, nothing that it does reaches the store.
 class FaultyStore final : public Store {
  public:
-  // The ranks of one job share `crashed`.
-  explicit FaultyStore(Network& network, std::shared_ptr<bool> crashed = std::make_shared<bool>())
-      : network_(network), store_(*network.store), crashed_(std::move(crashed)) {}
+  // The connections of one job share `crashed`. Without `store`, it leads to the network's.
+  explicit FaultyStore(Network& network, std::shared_ptr<bool> crashed = std::make_shared<bool>(),
+                       const std::shared_ptr<MemoryStore>& store = nullptr)
+      : network_(network), store_(store ? *store : *network.store), crashed_(std::move(crashed)) {}
 
-  [[nodiscard]] bool crashed() const { return *crashed_; }
   // The longest that this process has gone without writing the lease, since it first did.
   [[nodiscard]] Seconds longest_lease_gap() const {
     return lease_written_ ? std::max(lease_gap_, network_.scheduler.now() - *lease_written_)
@@ -112,7 +112,7 @@ class FaultyStore final : public Store {
   }
 
   [[nodiscard]] bool writable() const override { return true; }
-  [[nodiscard]] std::string describe() const override { return "simulation"; }
+  [[nodiscard]] std::string describe() const override { return "simulated " + store_.describe(); }
 
  private:
   Bytes spoiled(Bytes bytes) {
@@ -131,12 +131,13 @@ class FaultyStore final : public Store {
 
   void maybe_cut_off() {
     Scheduler& scheduler = network_.scheduler;
+    Seconds& down_until = network_.down_until[&store_];
     if (network_.fires("outage", network_.weather.outages)) {
       // Some outlast the lease, and a few the patience of `close`.
       const Seconds length(1 + scheduler.below(scheduler.chance(0.05) ? 600 : 60));
-      (scheduler.chance(0.5) ? network_.down_until : cut_until_) = scheduler.now() + length;
+      (scheduler.chance(0.5) ? down_until : cut_until_) = scheduler.now() + length;
     }
-    if (network_.weather.outages > 0 && scheduler.now() < std::max(network_.down_until, cut_until_))
+    if (network_.weather.outages > 0 && scheduler.now() < std::max(down_until, cut_until_))
       fail(Code::kUnavailable, "no route");
   }
 

@@ -1,11 +1,15 @@
-// Two trainers, which may be sharded, share a bad store with readers, garbage collectors and a
-// pinner. PULSE_SCHEDULES, PULSE_SHORT_SCHEDULES and PULSE_FIRST_SCHEDULE choose the seeds.
+// Two trainers, which may be sharded, share a bad store with readers, garbage collectors, and a
+// pinner that also moves a channel. Some schedules add a replica, between which and the original
+// the readers move. Some build on a base or fork a stream, and then detach. Some have reverts.
+//
+// PULSE_SCHEDULES, PULSE_SHORT_SCHEDULES and PULSE_FIRST_SCHEDULE choose the seeds.
 // PULSE_CRASH_STRIDE thins the sweep of crashes, for the sanitizers, under which it is ten times
 // slower.
 #include <malloc.h>
 
 #include "publish/lease.h"
-#include "simulated_job.h"
+#include "simulated_base.h"
+#include "simulated_replica.h"
 #include "stream/records.h"
 
 namespace pulse::testing {
@@ -17,23 +21,22 @@ using Base = SubscriberOptions::Base;
 template <typename State>
 class Process {
  public:
-  Process(Network& network, std::function<std::unique_ptr<State>(const Stream&)> start)
-      : network_(network), start_(std::move(start)) {}
+  using Start = std::function<std::unique_ptr<State>(const std::shared_ptr<bool>& crashed)>;
+
+  explicit Process(Start start) : start_(std::move(start)) {}
 
   State& operator*() {
-    if (!state_ || connection_->crashed()) {
+    if (!state_ || *crashed_) {
       state_.reset();
-      connection_ = std::make_shared<FaultyStore>(network_);
-      state_ = start_(stream_through(network_, connection_));
+      crashed_ = std::make_shared<bool>();
+      state_ = start_(crashed_);
     }
     return *state_;
   }
-  void stop() { state_.reset(); }
 
  private:
-  Network& network_;
-  std::function<std::unique_ptr<State>(const Stream&)> start_;
-  std::shared_ptr<FaultyStore> connection_;
+  Start start_;
+  std::shared_ptr<bool> crashed_;
   std::unique_ptr<State> state_;
 };
 
@@ -48,9 +51,11 @@ struct Cast {
   int readers;
   bool upkeep;     // Collectors, a pinner, and readers that do not wait for the end.
   double signing;  // The share of schedules that sign, which is slow.
+  double extras;   // The share that have a replica. Half as many have a base, or reverts.
 };
-constexpr Cast kWholeCast{6, 3, true, 0.1};
-constexpr Cast kTrainersAlone{2, 1, false, 0.01};
+constexpr Cast kWholeCast{6, 3, true, 0.1, 0.2};
+constexpr Cast kTrainersAlone{2, 1, false, 0.01, 0};
+constexpr const char* kChannel = "prod";
 
 class Simulation {
  public:
@@ -76,6 +81,19 @@ class Simulation {
       reading_.trust.keys = {writing_.key->public_key()};
     }
     if (dice_.chance(0.05)) disk_.emplace();
+    // The sweep of crashes would take several times as long. copy_test.cpp has one for copies.
+    if (crash_at) return;
+    if (dice_.chance(cast.extras / 2)) {
+      base_.emplace(stepped(first_model(), 1000), dice_.chance(0.4));
+      writing_.base = base_->name();
+      reading_.seed = base_->seed();
+    }
+    has_reverts_ = dice_.chance(cast.extras / 2);
+    if (dice_.chance(cast.extras)) {
+      replica_.emplace(network_, reading_.trust, [this](const Stream& stream, uint64_t version) {
+        check_restores(stream, version);
+      });
+    }
   }
 
   void run() {
@@ -85,6 +103,9 @@ class Simulation {
     if (cast_.upkeep) {
       actors.insert(actors.end(),
                     {[&] { collect(); }, [&] { collect(); }, [&] { pin_and_unpin(); }});
+      if (replica_) actors.emplace_back([&] { copy(); });
+      if (base_) actors.emplace_back([&] { repeat(2, [&] { disturb_base(); }); });
+      if (has_reverts_) actors.emplace_back([&] { repeat(2, [&] { revert_to_any(); }); });
       for (const auto& reader : readers_) {
         actors.emplace_back([&] { repeat(cast_.attempts, [&] { reader(any_selector()); }); });
       }
@@ -94,19 +115,24 @@ class Simulation {
     network_.weather = {};
     while (!network_.late_writes.empty()) network_.land_late_write();
     // Rot may rightly cost old versions, but one more publish must still bring everyone along.
-    const bool may_have_lost = network_.faults.contains("rot");
+    const bool may_have_lost = has_rotted();
     if (!may_have_lost && cast_.upkeep) check_retained();
+    remove_doubtful_pins();
     // It needs no flag, however the others ended.
     Publisher last(calm_, writing_);
     const VersionOptions version = next_attempt();
     const uint64_t head = last.publish(views(attempts_.back()), {}, version)->wait().info.version;
     last.close();
+    if (replica_) replica_->catch_up(calm_, may_have_lost);
     for (const auto& reader : readers_) EXPECT_EQ(reader({}), head);
     if (may_have_lost || !cast_.upkeep) return;
-    for (const std::string& name : doubtful_pins_) network_.store->remove("pins/" + name, {});
+    if (base_) stand_alone();
     collect_garbage(calm_, {}, {1});
     EXPECT_THAT(verify_stream(calm_, reading_.trust, {1}).problems, ::testing::IsEmpty());
     check_no_list_is_left_over();
+    if (!replica_) return;
+    replica_->catch_up(calm_, false);
+    replica_->check_is_exact(pins_);
   }
 
   [[nodiscard]] const Network& network() const { return network_; }
@@ -170,7 +196,8 @@ class Simulation {
 
   // A job that has been running, and could renew its lease, is replaced only on purpose.
   void check_was_not_pushed_off(const Job& job) {
-    if (network_.lease_came_late ||
+    // A revert is a third writer, which may take the lease and then release it.
+    if (has_reverts_ || network_.lease_came_late ||
         job.longest_lease_gap() >= Lease::kDuration - Lease::kRenewalPeriod)
       return;
     uint64_t version = job.run().last_version + 1;
@@ -207,6 +234,7 @@ class Simulation {
 
   Selector any_selector() {
     if (dice_.chance(0.15)) return {dice_.below(versions() + 1)};
+    if (dice_.chance(0.1)) return {{}, {}, kChannel};
     if (dice_.chance(0.1) && !pins_.empty()) return {{}, {}, pins_.begin()->first};
     return {};
   }
@@ -217,9 +245,10 @@ class Simulation {
         reading_, static_cast<Base>(dice_.below(writing_.codec == Codec::kContext ? 2 : 3))};
     if (disk_ && options.base == Base::kMirror)
       options.mirror = *disk_ / fmt::format("mirror-{}", number);
-    const auto process = std::make_shared<Process<Subscriber>>(
-        network_,
-        [options](const Stream& stream) { return std::make_unique<Subscriber>(stream, options); });
+    const auto process =
+        std::make_shared<Process<Subscriber>>([options, this](const auto& crashed) {
+          return std::make_unique<Subscriber>(route(crashed), options);
+        });
     if (options.base == Base::kMirror && dice_.chance(0.3)) return add_partial_reader(process);
     const auto engine = std::make_shared<Model>(zeroed(first_model()));
     readers_.emplace_back([=, this](const Selector& selector) {
@@ -259,10 +288,9 @@ class Simulation {
 
   void add_puller() {
     const fs::path folder = *disk_ / "pulled";
-    const auto process =
-        std::make_shared<Process<Puller>>(network_, [=, this](const Stream& stream) {
-          return std::make_unique<Puller>(stream, folder, reading_);
-        });
+    const auto process = std::make_shared<Process<Puller>>([=, this](const auto& crashed) {
+      return std::make_unique<Puller>(route(crashed), folder, reading_);
+    });
     readers_.emplace_back([=, this](const Selector& selector) -> std::optional<uint64_t> {
       may_fail([&] { (**process).pull(selector); });
       if (!fs::exists(folder)) return std::nullopt;
@@ -275,22 +303,77 @@ class Simulation {
 
   Stream connect() { return stream_through(network_, std::make_shared<FaultyStore>(network_)); }
 
+  Stream route(const std::shared_ptr<bool>& crashed) {
+    return replica_ ? replica_->any_route(crashed)
+                    : stream_through(network_, std::make_shared<FaultyStore>(network_, crashed));
+  }
+
+  [[nodiscard]] bool has_rotted() const { return network_.faults.contains("rot"); }
+
   void collect() {
     repeat(3, [&] { collect_garbage(connect(), {}, {1}); });
   }
 
+  void copy() {
+    repeat(4, [&] {
+      may_fail([&] { replica_->copy(); });
+      if (!has_rotted()) replica_->check_what_it_shows();
+    });
+  }
+
+  void disturb_base() {
+    if (versions() == 0) return;
+    // Detaching releases the parent, which a replica needs until it has been copied again.
+    if (!has_detached_) base_->collect_parent();
+    if (dice_.chance(0.5)) return;
+    has_detached_ = true;
+    detach(connect(), reading_.seed, {1});
+    ++network_.faults["detach"];
+  }
+
+  // From here on, everything must work without the base.
+  void stand_alone() {
+    detach(calm_, reading_.seed, {1});
+    base_->remove();
+    reading_.seed.clear();
+    check_retained();
+  }
+
+  void revert_to_any() {
+    const uint64_t version = version_to_pin();
+    try {
+      const VersionInfo info =
+          revert(connect(), {version},
+                 {.key = writing_.key, .takeover = dice_.chance(0.5), .seed = reading_.seed}, {1});
+      EXPECT_EQ(info.digest, digest(views(published(version)), {1}));
+      ++network_.faults["revert"];
+    } catch (const Error& error) {
+      if (error.code() != Code::kFenced) throw;
+    }
+  }
+
+  // Mostly at the edge of what is kept, where a pin races with collectors.
+  uint64_t version_to_pin() { return versions() - std::min(versions(), 1 + dice_.below(6)); }
+
+  void move_channel() {
+    pins_.erase(kChannel);
+    const uint64_t version = version_to_pin();
+    move_pin(connect(), version, kChannel, writing_.key);
+    ++network_.faults["moved pin"];
+    // The write of a move that failed may still land.
+    if (network_.late_writes.empty()) pins_[kChannel] = version;
+  }
+
   void pin_and_unpin() {
     int count = 0;
-    repeat(4, [&] {
-      if (!pins_.empty() && dice_.chance(0.2)) {
-        const std::string name = *doubtful_pins_.insert(pins_.extract(pins_.begin()).key()).first;
-        return unpin(connect(), name);
+    repeat(5, [&] {
+      if (dice_.chance(0.4)) return move_channel();
+      if (!pins_.empty() && pins_.begin()->first != kChannel && dice_.chance(0.2)) {
+        return unpin(connect(), pins_.extract(pins_.begin()).key());
       }
-      const std::string name = *doubtful_pins_.insert(std::to_string(count++)).first;
-      // Mostly at the edge of what is kept, where it races with collectors.
-      const uint64_t version = versions() - std::min(versions(), 1 + dice_.below(6));
+      const std::string name = std::to_string(count++);
+      const uint64_t version = version_to_pin();
       pin(connect(), version, name, writing_.key);
-      doubtful_pins_.erase(name);
       pins_[name] = version;
     });
   }
@@ -300,10 +383,24 @@ class Simulation {
     for (uint64_t back = 1; back <= std::min(versions(), *writing_.retention->versions); ++back)
       retained.insert(versions() - back);
     for (const auto& pinned : pins_) retained.insert(pinned.second);
+    // Even after a move that failed, the channel names a version that can be had.
+    if (const auto pins = pins_in(*network_.store); pins.contains(kChannel))
+      retained.insert(pins.at(kChannel));
     for (const uint64_t version : retained) {
-      Subscriber subscriber(calm_, {reading_});
-      EXPECT_EQ(contents(subscriber.stage({version}, kNoWait).value()), published(version));
+      check_restores(calm_, version);
       EXPECT_EQ(listed_crcs(calm_, version), crcs_of(published(version)));
+    }
+  }
+
+  void check_restores(const Stream& stream, uint64_t version) {
+    Subscriber subscriber(stream, {reading_});
+    EXPECT_EQ(contents(subscriber.stage({version}, kNoWait).value()), published(version));
+  }
+
+  // A call that failed may have left a pin on a version that is gone.
+  void remove_doubtful_pins() {
+    for (const auto& [name, version] : pins_in(*network_.store)) {
+      if (name != kChannel && !pins_.contains(name)) network_.store->remove(keys::pin(name), {});
     }
   }
 
@@ -324,12 +421,15 @@ class Simulation {
   PublisherOptions writing_;
   ReaderOptions reading_;
   std::optional<TempFolder> disk_;
+  std::optional<SimulatedBase> base_;
+  bool has_detached_ = false;
+  bool has_reverts_ = false;
+  std::optional<SimulatedReplica> replica_;
   std::deque<Model> attempts_;
   std::deque<Job> jobs_;
   std::map<size_t, Author> authors_;  // Of each attempt.
   int publishers_ = 2;
-  std::map<std::string, uint64_t> pins_;
-  std::set<std::string> doubtful_pins_;
+  std::map<std::string, uint64_t> pins_;  // Those that are certain.
   std::vector<std::function<std::optional<uint64_t>(const Selector&)>> readers_;
 };
 
@@ -356,7 +456,7 @@ class Simulating : public ::testing::Test {
     for (uint64_t seed = first; seed < first + count && !HasFailure(); ++seed)
       requests += play(seed, cast);
     fmt::print("{} requests; faults: {}\n", requests, ::testing::PrintToString(faults_));
-    EXPECT_TRUE(count < 300 || faults_.size() == 12);
+    EXPECT_TRUE(count < 300 || faults_.size() == (cast.upkeep ? 16 : 12));
   }
 
   void SetUp() override {

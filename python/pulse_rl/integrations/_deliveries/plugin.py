@@ -7,7 +7,7 @@ from typing import Any
 from pulse_rl import _core
 from pulse_rl._errors import CancelledError, UnavailableError, error_class
 from pulse_rl._handle import NativeHandle
-from pulse_rl._options import Selector
+from pulse_rl._options import Selector, open_stream
 from pulse_rl._records import Arrival, VersionInfo
 from pulse_rl.integrations._deliveries.delivery import PauseNeededError, same_version
 from pulse_rl.integrations._servers import EngineError, Server
@@ -19,13 +19,22 @@ _COUNTS = ("sparse_slices", "rewritten_slices", "whole_tensors")
 class PluginDelivery:
     """This reads only manifests. `_in_place.updater` describes the calls that it makes."""
 
-    def __init__(self, source: dict[str, Any], accept_new_stream: bool) -> None:
+    def __init__(
+        self, source: dict[str, Any], accept_new_stream: bool, skip_non_finite: bool
+    ) -> None:
         self._source = source
+        self._skips_non_finite = skip_non_finite
         reader = _core.ReaderOptions(
-            source["trust"] or [], source["stream_id"], accept_new_stream, None, 0
+            source["trust"] or [],
+            source["stream_id"],
+            accept_new_stream,
+            None,
+            0,
+            "",
+            skip_non_finite,
         )
         self._watcher = NativeHandle(
-            "follower", _core.Watcher(_core.Stream(source["stream"]), reader)
+            "follower", _core.Watcher(open_stream(source["stream"]), reader)
         )
         self._closed = threading.Event()
 
@@ -49,7 +58,8 @@ class PluginDelivery:
             "source": {**self._source, "stream_id": wanted.stream_id, "accept_new_stream": True},
             "version": wanted.version,
             "digest": wanted.digest,
-            "or_later": selector == (None, None, None),
+            # The later version that a host has staged for another server may be one to skip.
+            "or_later": selector == (None, None, None) and not self._skips_non_finite,
             "whole": served is None,
         }
         ranks = self._stage(server, request)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, LocalIOError
-from pulse_rl._options import check_counts, key_files, reader_options
+from pulse_rl._options import check_counts, key_files, locations, open_stream, reader_options
 
 _LINGER_SECONDS = 600.0
 # These decide which server a location means, and with what rights.
@@ -29,7 +29,7 @@ _SERVICE_VARIABLES = {
 class Source:
     """Where the weights come from. These are options of `pulse_rl.Subscriber`."""
 
-    stream: str
+    stream: str | list[str]
     trust: str | list[str] | None = None
     stream_id: str | None = None
     accept_new_stream: bool = False
@@ -41,7 +41,7 @@ class Source:
 
     def open(self) -> tuple[_core.Stream, _core.ReaderOptions]:
         check_counts(stage_bytes=self.stage_bytes, threads=self.threads)
-        return _core.Stream(self.stream), reader_options(
+        return open_stream(self.stream), reader_options(
             self.trust, self.stream_id, self.accept_new_stream, self.seed, self.threads
         )
 
@@ -69,7 +69,7 @@ def _address(source: Source) -> str:
     """
     identity = [
         _core.version(),
-        source.stream if "://" in source.stream else os.path.realpath(source.stream),
+        [each if "://" in each else os.path.realpath(each) for each in locations(source.stream)],
         sorted(Path(file).read_bytes().hex() for file in key_files(source.trust)),
         source.stream_id,
         source.accept_new_stream,
