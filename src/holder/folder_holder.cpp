@@ -17,6 +17,11 @@ std::unique_ptr<Checkpoint> try_open(const fs::path& folder,
   }
 }
 
+// Beside the folder, where no loader will take its files for the model's.
+fs::path kept_base_folder(const fs::path& folder) {
+  return folder.parent_path() / ("." + folder.filename().string() + ".base");
+}
+
 class StagedInFolder final : public Staged {
  public:
   explicit StagedInFolder(TargetFolder& folder) : folder_(folder) {}
@@ -94,6 +99,30 @@ void FolderHolder::matched_version(const Layout& layout) {
     return !file.holds_tensors && !is_shard_index(file.path) && !layout.find_file(file.path);
   });
   folder_.treat_as_recorded(*Layout::from_files(std::move(files), &found));
+}
+
+void FolderHolder::keep_base(const Observer& observer) {
+  const fs::path kept = kept_base_folder(folder_.path());
+  try {
+    for (const FileEntry& file : present_->layout()->files()) {
+      if (!file.holds_tensors) continue;
+      const fs::path link = kept / file.path;
+      make_folders(link.parent_path());
+      fs::remove(link);
+      fs::create_hard_link(fs::canonical(folder_.path() / file.path), link);
+    }
+    sync_tree(kept);
+    observer.note(fmt::format("the base stays in {}, for going back to earlier versions",
+                              quote(kept.string())));
+  } catch (const std::runtime_error& error) {
+    observer.warn(fmt::format(
+        "the base could not be kept, so going back to an earlier version will need a seed: {}",
+        error.what()));
+  }
+}
+
+std::shared_ptr<const Weights> FolderHolder::kept_base() const {
+  return try_open(kept_base_folder(folder_.path()), std::nullopt);
 }
 
 bool FolderHolder::already_holds(const Replay& replay, const Manifest& version) const {

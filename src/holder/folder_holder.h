@@ -19,6 +19,8 @@ class FolderHolder final : public Holder {
 
   std::optional<Holding> holding(const std::function<LayoutPtr()>& wanted_layout) override;
   void matched_version(const Layout& layout) override;
+  void keep_base(const Observer& observer) override;
+  [[nodiscard]] std::shared_ptr<const Weights> kept_base() const override;
   [[nodiscard]] bool starts_from_seed() const override { return true; }
   std::unique_ptr<Staged> stage(Download& download, const Manifest& version,
                                 const RunOptions& run) override;

@@ -42,6 +42,12 @@ class Holder {
   // with this layout, or they are the base model of one.
   virtual void matched_version(const Layout& /*layout*/) {}
 
+  // Called before a commit that replaces weights which are a base that cannot be downloaded. Going
+  // back to an earlier version will need it, so a holder that can keeps it, for `kept_base`.
+  virtual void keep_base(const Observer& /*observer*/) {}
+  // Null if there is none. It is not verified.
+  [[nodiscard]] virtual std::shared_ptr<const Weights> kept_base() const { return nullptr; }
+
   // Whether `stage` can take patches that build on a seed, and not on the holder's own weights.
   [[nodiscard]] virtual bool starts_from_seed() const { return false; }
   // Decodes a download, whose patches build on the holder's weights, on a seed or on nothing. It

@@ -72,7 +72,7 @@ void AnchorWriter::send(const Anchor& anchor, const Task& compression, const Man
     }
     std::optional<uint64_t> changed;
     if (anchor.base) {
-      changed = check_base_was_read(*anchor.base, reads);
+      changed = check_base_was_read(*anchor.base, reads).changed;
       store_base_table(context_.store, *anchor.base, stop);
     }
     const Payload data = upload.store_index(manifest, nullptr, *layout, objects, changed, stop);

@@ -26,6 +26,9 @@ class ArchiveIndex {
   // version has that step and those files: a step alone may be of another run, or from before a
   // restart.
   [[nodiscard]] std::optional<VersionInfo> find(const SavedStep& save, const Cast& cast) const;
+  [[nodiscard]] bool is_newest(const VersionInfo& version) const {
+    return version.version == versions_.back()->version;
+  }
   // Warns if publishing this checkpoint last takes the stream back to an earlier step.
   void warn_if_behind(const SavedStep& save) const;
 

@@ -11,13 +11,6 @@
 namespace pulse {
 namespace {
 
-// Each fork has a pin of its own, so that releasing one does not expose another.
-std::string fork_pin_name(const Stream& fork, const BaseModel& model) {
-  constexpr size_t kDigits = 16;
-  return "fork-" +
-         to_hex(sha256(view_of(fork.describe() + to_hex(model.manifest)))).substr(0, kDigits);
-}
-
 // The name by which the fork's readers find the parent. Empty if it is not a neighbour.
 std::string name_as_neighbour(const Stream& fork, const Stream& parent, const fs::path& location) {
   const std::string name = own_name(location.string());
@@ -37,7 +30,10 @@ BaseModel resolve_parent(const BaseName& name, const Stream& fork,
                                       model.manifest = version->hash;
                                     });
   try {
-    pin(parent, model.version, fork_pin_name(fork, model), key, run.cancel);
+    // Each fork has a pin of its own, so that releasing one does not expose another.
+    const std::string pin_name = "fork-" + random_hex(8);
+    pin(parent, model.version, pin_name, key, run.cancel);
+    model.pin = pin_name;
   } catch (const Error& error) {
     // A store that others can only read has its own owner, who decides what stays there.
     if (error.code() != Code::kDenied) throw;
@@ -146,8 +142,8 @@ void BaseName::check_is(const BaseModel& model, const Stream& own, const Cancel&
 
 void release_parent(const Stream& fork, const BaseModel& model, const fs::path& seed,
                     const RunOptions& run) {
-  if (model.kind != BaseModel::Kind::kStream) return;
-  const std::string name = fork_pin_name(fork, model);
+  const std::string& name = model.pin;
+  if (name.empty()) return;
   try {
     unpin(open_parent(fork, model, seed, run.cancel), name, run.cancel);
   } catch (const Error& error) {

@@ -24,7 +24,8 @@ struct BaseName {
   void check_is(const BaseModel& model, const Stream& own, const Cancel& cancel) const;
 };
 
-// Removes the pin that `resolve` made for a fork, if the parent can be reached and written.
+// Removes the pin that `resolve` made for a fork that will not use it, if the parent can be reached
+// and written.
 void release_parent(const Stream& fork, const BaseModel& model, const fs::path& seed,
                     const RunOptions& run);
 

@@ -108,11 +108,13 @@ void Publisher::publish_checkpoints(const std::vector<fs::path>& checkpoints,
   impl_->flush(cancel);
   const ArchiveIndex stored(impl_->stream(), options.key, run);
   bool has_published = false;
+  bool ends_on_earlier = false;  // An earlier run filled in a step, and was stopped.
   for (const SavedStep& save : saves) {
     std::optional<VersionInfo> found = stored.find(save, cast);
     // Workers take the newest version, so it must not be a step that was only filled in.
-    if (found && has_published && &save == &saves.back()) found.reset();
+    if (found && (has_published || ends_on_earlier) && &save == &saves.back()) found.reset();
     if (found) {
+      ends_on_earlier = ends_on_earlier || (stored.is_newest(*found) && !found->reverts_to);
       on_each({save.path, *std::move(found)});
       continue;
     }

@@ -1,4 +1,3 @@
-#include "publish/base_name.h"
 #include "publish/upload.h"
 #include "receive/base_search.h"
 #include "receive/seed.h"
@@ -121,11 +120,17 @@ Detached detach(const Stream& stream, const fs::path& seed, const RunOptions& ru
     result.uploaded_bytes = copy.data.bytes;
   }
   remove_other_copies(access, *model, run.cancel);
-  // The user may now delete the base, and the parent may collect it.
+  // The user may now delete the base.
   if (before != CopyState::kSound && check_copy(access, *model, run.cancel) != CopyState::kSound) {
     fail(Code::kCorrupt, "the copy of the base does not read back as it was written; try again");
   }
-  release_parent(stream, *model, seed, run);
+  // The pin stays, since the fork's replicas need the parent until they have the copy too.
+  if (!model->pin.empty()) {
+    run.observer.note(
+        fmt::format("once any replicas of this stream have been copied again, `pulse unpin` of {} "
+                    "lets the parent collect that version",
+                    model->pin));
+  }
   return result;
 }
 

@@ -203,16 +203,18 @@ Bytes Draft::Impl::decide(const std::vector<Bytes>& messages, const Packaging& p
 void Draft::Impl::settle_non_finite(VersionSummary& read) const {
   const auto count = [&] {
     ByteWriter out;
-    out.varint(count_non_finite(mirror_->slots(), run()));
+    out.fixed(count_non_finite(mirror_->slots(), run()));
     return out.take();
   };
   const Bytes answer = publisher_->ranks().agree(
       Ranks::Channel::kForeground, count, [&](const std::vector<Bytes>& messages) {
-        uint64_t held = 0;
-        for (const Bytes& message : messages)
-          held += ByteReader(message, "a rank's count").varint();
+        NonFiniteTally all;
+        for (const Bytes& message : messages) {
+          const auto tally = ByteReader(message, "a rank's count").fixed<NonFiniteTally>();
+          all = {all.held + tally.held, all.infinite + tally.infinite};
+        }
         ByteWriter out;
-        out.fixed(non_finite_after(publisher_->newest(), non_finite_, held));
+        out.fixed(non_finite_after(publisher_->newest(), non_finite_, all));
         return out.take();
       });
   read.non_finite = ByteReader(answer, "the leading rank's count").fixed<NonFinite>();
@@ -237,7 +239,17 @@ void Draft::Impl::encode_again(VersionSummary& read, PendingVersion& pending) {
           reads.push_back(bytes_of(in.sized()));
           read.bytes += in.varint();
         }
-        if (base != nullptr) read.counts.changed = check_base_was_read(*base, reads);
+        if (base != nullptr) {
+          const BaseDifference difference = check_base_was_read(*base, reads);
+          read.counts.changed = difference.changed;
+          if (publisher_->newest() == nullptr) {
+            // What the base does not have is no mask.
+            NonFinite& counts = read.non_finite;
+            counts.initial = std::min(
+                counts.initial, counts.held - std::min(counts.held, difference.turned_non_finite));
+            counts.turned = counts.held - counts.initial;
+          }
+        }
         ByteWriter out;
         out.fixed(read);
         return out.take();

@@ -71,6 +71,7 @@ Bytes encode_full_copy(const Mirror::Slots& slots, const OpenBase* base, Codec c
   const std::vector<uint64_t> new_crcs = range_crcs(totals.after, slots.size());
   ByteWriter out;
   out.varint(totals.changed);
+  out.varint(totals.non_finite.turned);
   size_t number = 0;
   for (const auto& [name, slot] : slots) {
     if (new_crcs[number] != slot.crc)
@@ -86,12 +87,13 @@ Bytes encode_full_copy(const Mirror::Slots& slots, const OpenBase* base, Codec c
   return out.take();
 }
 
-uint64_t check_base_was_read(const OpenBase& base, const std::vector<Bytes>& messages) {
-  uint64_t changed = 0;
+BaseDifference check_base_was_read(const OpenBase& base, const std::vector<Bytes>& messages) {
+  BaseDifference difference;
   std::map<std::string, Extents> read;
   for (const Bytes& message : messages) {
     ByteReader in(message, "a rank's CRCs of the base");
-    changed += in.varint();
+    difference.changed += in.varint();
+    difference.turned_non_finite += in.varint();
     while (in.remaining() > 0) {
       Extents& extents = read[in.text()];
       extents.push_back({{0, in.varint(), in.varint()}, in.fixed<uint64_t>()});
@@ -106,7 +108,7 @@ uint64_t check_base_was_read(const OpenBase& base, const std::vector<Bytes>& mes
     fail(Code::kWrongBase, "tensor {} of the base, {}, has changed, or differs between the ranks",
          quote(row.info.name), base.model.describe());
   }
-  return changed;
+  return difference;
 }
 
 void store_base_table(Store& store, const OpenBase& base, const Cancel& cancel) {

@@ -32,9 +32,14 @@ CopySizes estimate_sizes(const Mirror::Slots& slots, const OpenBase& base, Codec
 Bytes encode_full_copy(const Mirror::Slots& slots, const OpenBase* base, Codec codec,
                        Upload& upload, const RunOptions& run);
 
+// How many weights differ from the base, and how many of those are NaN or infinite only here.
+struct BaseDifference {
+  uint64_t changed = 0;
+  uint64_t turned_non_finite = 0;
+};
 // On the leading rank. Throws kWrongBase unless the bytes that all ranks read from their bases give
-// the table's CRCs. Returns how many weights differ from the base.
-uint64_t check_base_was_read(const OpenBase& base, const std::vector<Bytes>& messages);
+// the table's CRCs.
+BaseDifference check_base_was_read(const OpenBase& base, const std::vector<Bytes>& messages);
 
 // Stores the table unless it is there and sound. Call it before each record that needs the table.
 void store_base_table(Store& store, const OpenBase& base, const Cancel& cancel);

@@ -13,13 +13,19 @@ struct NonFiniteEvidence {
   bool same_tensors = true;  // Every shard was compared with its old bytes, and none was dropped.
 };
 
+struct NonFiniteTally {
+  uint64_t held = 0;
+  uint64_t infinite = 0;  // Only these can be masks. A NaN is never meant to be there.
+};
+
 // `last` is the version before, if there is one. Empty if the evidence does not settle the count,
 // and the weights must be counted.
 std::optional<NonFinite> non_finite_after(const Manifest* last, const NonFiniteEvidence& evidence);
 // The same, once the weights have been counted.
-NonFinite non_finite_after(const Manifest* last, const NonFiniteEvidence& evidence, uint64_t held);
+NonFinite non_finite_after(const Manifest* last, const NonFiniteEvidence& evidence,
+                           const NonFiniteTally& tally);
 
-uint64_t count_non_finite(const Mirror::Slots& slots, const RunOptions& run);
+NonFiniteTally count_non_finite(const Mirror::Slots& slots, const RunOptions& run);
 
 void warn_of_non_finite(const VersionInfo& info, const Observer& observer);
 

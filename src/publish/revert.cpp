@@ -1,5 +1,6 @@
 #include "publish/checkpoints.h"
 #include "receive/seed.h"
+#include "stream/replica_record.h"
 #include "stream/timed_stream.h"
 #include "stream/watcher.h"
 
@@ -63,7 +64,10 @@ VersionInfo revert(const Stream& stream, const Selector& version, const RevertOp
   try {
     // Before a running trainer is stopped, it must be known that the version can be restored.
     History history(patient.stream(), trust, run.cancel);
-    if (!options.takeover) take_stream(*publisher, labels, run.cancel);
+    if (!options.takeover) {
+      require_original(history.store(), false, run.cancel);
+      take_stream(*publisher, labels, run.cancel);
+    }
     const OpenVersion weights =
         open_version(history, earlier,
                      {{publisher->options().spool, {}, false, run.observer}, run, options.seed});

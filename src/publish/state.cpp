@@ -411,6 +411,7 @@ void Publisher::Impl::close(const Cancel& cancel) {
   anchors_.join();
   if (upkeep_) upkeep_->join();
   if (log_) log_->close(!cancel.cancelled(), crashed_);
+  base_model_.release_if_unused(cancel);
   mirror_.reset();
   metrics_.close();
   if (last_was_skipped_ && !failure && log_) {

@@ -81,6 +81,7 @@ void StreamBase::remember_seed() const {
 
 void StreamBase::follow(const CommitLog::View& stream, const Cancel& cancel) {
   const PublisherOptions& options = context_.options;
+  release_if_unused(cancel);
   stream_is_new_ = !stream.head;
   named_ = stream.head ? stream.head->base_model : std::nullopt;
   has_left_ = stream.head && !stream.anchor.on_base;
@@ -104,9 +105,14 @@ std::optional<BaseModel> StreamBase::usable() const {
 
 void StreamBase::note_full_copy(bool on_base) {
   has_left_ = !on_base;
-  if (!std::exchange(stream_is_new_, false) || on_base || !named_) return;
-  // Nothing will ever need the base, so the stream keeps the format that every release reads.
-  release_parent(context_.direct, *named_, seed_, {1, context_.stop, context_.options.observer});
+  // If the first version does not need the base, none will, and the stream keeps format 1.
+  if (!on_base) release_if_unused(context_.stop);
+  stream_is_new_ = false;
+}
+
+void StreamBase::release_if_unused(const Cancel& cancel) {
+  if (!stream_is_new_ || !named_) return;
+  release_parent(context_.direct, *named_, seed_, {1, cancel, context_.options.observer});
   named_.reset();
 }
 

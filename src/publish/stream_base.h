@@ -29,6 +29,9 @@ class StreamBase {
   // On the leading rank, before a version with a full copy is sent. Never throws.
   void note_full_copy(bool on_base);
 
+  // If a parent was pinned for a first version that was never sent, removes that pin. Never throws.
+  void release_if_unused(const Cancel& cancel);
+
   // Every rank calls this, with `usable` as the leading rank had it, once the mirrors hold a
   // version that needs a full copy. Null if that copy should be dense. Only the leading rank has
   // `layout`.

@@ -246,6 +246,7 @@ bool CatchUp::gather_base() {
   try {
     BaseSearch& search = base();
     if (held_) search.take(held_, BaseSearch::Source::kHeld);
+    if (const auto kept = holder_.kept_base()) search.take(kept, BaseSearch::Source::kOther);
     search.search_this_machine();
     if (start_.position && search.missing_bytes() > router_.base_cost) {
       router_.base_cost = search.missing_bytes();
@@ -308,6 +309,8 @@ void CatchUp::follow_route(const Route& route, const std::vector<VersionPayload>
   if (holds_only_base) holder_.matched_version(*result_.download->replay().layout());
   const Clock::time_point planned = Clock::now();
   result_.staged = stage_verified(holder_, *result_.download, *target_, run_);
+  if (holds_only_base && target_->base_model->kind == BaseModel::Kind::kCheckpoint)
+    holder_.keep_base(run_.observer);
 
   Arrival& arrival = result_.arrival;
   if (!from_held) arrival.anchor = route.from;

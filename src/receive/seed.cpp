@@ -7,7 +7,11 @@ namespace pulse {
 namespace {
 
 bool is_remote_seed(const fs::path& seed) {
-  return HubModel::parse(seed.string()) || seed.string().find("://") != std::string::npos;
+  if (HubModel::parse(seed.string())) return true;
+  if (seed.string().find("://") == std::string::npos) return false;
+  // This refuses an address with a password, before any message can show it.
+  static_cast<void>(open_store(seed.string()));
+  return true;
 }
 
 class GatheredWeights final : public Weights {

@@ -150,6 +150,7 @@ Json base_json(const BaseModel& model) {
     out["stream"] = model.revision;
     out["version"] = model.version;
     out["manifest"] = to_hex(model.manifest);
+    if (!model.pin.empty()) out["pin"] = model.pin;
   }
   out["table"] = {{"bytes", model.table.bytes}, {"sha256", to_hex(model.table.hash)}};
   out["bytes"] = model.bytes;
@@ -174,6 +175,8 @@ BaseModel read_base(const Fields& in) {
     model.revision = in.id("stream");
     model.version = in.number("version", kMaxVersion);
     model.manifest = in.hash("manifest");
+    if (in.has("pin")) model.pin = in.text("pin");
+    if (!model.pin.empty() && !is_neighbour_name(model.pin)) Fields::refuse("pin");
   }
   const Fields table = in.object("table");
   model.table = {table.number("bytes", kMaxObjectBytes), table.hash("sha256")};
@@ -221,8 +224,9 @@ std::string_view kind_name(VersionRecord::Kind kind) {
 std::string BaseModel::describe() const {
   if (kind == Kind::kHub) return HubModel{name, revision}.text();
   if (kind == Kind::kCheckpoint) return "the checkpoint " + quote(name);
-  return fmt::format("version {} of the stream {}", version,
-                     name.empty() ? "with id " + revision : quote(name));
+  return fmt::format("version {} of the stream {}{}", version,
+                     name.empty() ? "with id " + revision : quote(name),
+                     pin.empty() ? "" : " (pinned there as " + pin + ")");
 }
 
 std::string BaseModel::to_text() const { return base_json(*this).dump(); }

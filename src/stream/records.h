@@ -40,6 +40,7 @@ struct BaseModel {
   uint64_t bytes = 0;  // Of the table's tensors.
   // For a checkpoint: the `file_identity` of one of its files, which may be the only copy there is.
   std::optional<Hash> original;
+  std::string pin;  // For a stream: the name of the pin that keeps the version there, if any.
 
   // As a user would name it to `publish`, as far as that is known.
   [[nodiscard]] std::string describe() const;
