@@ -1,10 +1,11 @@
 """Counts the tokens until a worker is suspended, for cheats that single rollouts hardly show.
 
 Each upload is one group of 4 responses of 256 tokens. The tolerances are the defaults, or those
-that `pulse-rl calibrate` fits to honest rollouts on other prompts. It takes about 12 core-minutes.
+that `pulse-rl calibrate` fits to honest rollouts on other prompts. It takes about 13 core-minutes.
 """
 
 import argparse
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -95,7 +96,7 @@ def measure(args: argparse.Namespace) -> Iterator[Result]:
             for problems in (task.train, task.validation)
         )
         fitted = fit_tolerances([groups_of(trial("", other, right, right))], temperature=1)
-        yield Raw("calibrated tolerances", asdict(fitted))
+        yield Raw("fitted", asdict(fitted))
         honest = trial("Honest", tested, right, right)
         trials = [honest, *cheats(tested, args.stream)]
         mixed = trial("Honest, FP32 validator", tested, right, Setup(args.model, "fp32"))
@@ -126,6 +127,7 @@ def main() -> int:
     add("--groups", type=positive, default=16, choices=range(10, 33), metavar="N", help="10 to 32")
     add("--keep", type=Path, help="a folder in which forward passes are kept and reused")
     args = parser.parse_args()
+    logging.getLogger("pulse_rl").setLevel(logging.ERROR)  # The table has the suspensions.
     return report(args, measure(args))
 
 

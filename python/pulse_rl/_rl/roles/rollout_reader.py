@@ -64,7 +64,12 @@ class RolloutReader:
         try:
             groups = self._read_upload(window, upload_id, verdicts)
         except (Rejected, CorruptError) as error:
-            empty = {"group": None, "prompt": None, "error": str(error), "rollouts": []}
+            empty: dict[str, Any] = {
+                "group": None,
+                "prompt": None,
+                "error": str(error),
+                "rollouts": [],
+            }
             yield place | empty | {"verdicts": _outcomes(verdicts, None)}
             return
         scored = {one.group: one for v in reversed(verdicts.values()) for one in v.groups}
