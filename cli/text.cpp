@@ -2,38 +2,19 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <openssl/asn1.h>
 
+#include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <ctime>
-#include <optional>
+
+#include "base/bytes.h"
 
 namespace pulse::cli {
 namespace {
 
-struct Character {
-  uint32_t code = 0;
-  size_t bytes = 0;
-};
-
-std::optional<Character> first_character(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return Character{lead, 1};
-  const auto bytes = static_cast<size_t>(std::countl_one(lead));
-  if (bytes < 2 || bytes > 4 || bytes > text.size()) return std::nullopt;
-  uint32_t code = lead & (0x7FU >> bytes);
-  for (const char next : text.substr(1, bytes - 1)) {
-    if ((next & 0xC0) != 0x80) return std::nullopt;
-    code = code << 6 | (next & 0x3F);
-  }
-  constexpr std::array<uint32_t, 5> kLeastOfLength = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  if (code < kLeastOfLength[bytes] || code > 0x10FFFF || surrogate) return std::nullopt;
-  return Character{code, bytes};
-}
-
-bool is_unsafe(uint32_t code) {
+bool is_unsafe(uint64_t code) {
   const auto within = [code](uint32_t first, uint32_t last) {
     return code >= first && code <= last;
   };
@@ -51,14 +32,16 @@ std::string three_digits(double value, std::string_view unit) {
 std::string printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
-    const std::optional<Character> character = first_character(text);
-    const size_t bytes = character ? character->bytes : 1;
-    if (character && !is_unsafe(character->code)) {
+    unsigned long code = 0;
+    const int length =
+        UTF8_getc(view_of(text).data(), static_cast<int>(text.substr(0, 4).size()), &code);
+    const size_t bytes = std::max(length, 1);
+    if (length > 0 && !is_unsafe(code)) {
       shown += text.substr(0, bytes);
     } else if (bytes == 1) {
       shown += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
     } else {
-      shown += fmt::format("\\u{:04x}", character->code);
+      shown += fmt::format("\\u{:04x}", code);
     }
     text.remove_prefix(bytes);
   }

@@ -1,8 +1,8 @@
 #include "analysis/analysis.h"
+#include "analysis/trial.h"
 #include "command.h"
 #include "pulse/version.h"
 #include "reports.h"
-#include "trial.h"
 
 namespace pulse::cli {
 namespace {
@@ -32,7 +32,7 @@ Json trial_json(const Trial& trial) {
                       {"stage_seconds", entry.stage},
                       {"commit_seconds", entry.commit},
                       {"diff_over_memcmp", entry.diff / trial.memcmp},
-                      {"apply_over_memcmp", (entry.stage + entry.commit) / trial.memcmp}});
+                      {"apply_over_memcmp", entry.apply() / trial.memcmp}});
   }
   return {{"simd", simd_target()},
           {"threads", trial.threads},
@@ -66,8 +66,7 @@ std::vector<std::string> describe(const Trial& trial, unsigned rounds) {
         kCodecRow, codec_name(entry.codec), size_text(entry.bytes),
         fmt::format("{:.1f}x", ratio(trial.counts.dense_bytes, entry.bytes)),
         trial.counts.changed == 0 ? "-" : fmt::format("{:.2f}", bits_per_change(entry, trial)),
-        cell(entry.diff), cell(entry.stage), cell(entry.commit),
-        multiple(entry.stage + entry.commit)));
+        cell(entry.diff), cell(entry.stage), cell(entry.commit), multiple(entry.apply())));
   }
   if (const std::optional<double> share = anchor_share(trial)) {
     lines.emplace_back();

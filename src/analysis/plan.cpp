@@ -78,17 +78,17 @@ Costs scale_up(const Measurement& found, double dense_bytes) {
   const auto seconds = [&](Seconds measured) {
     return measured.count() * dense_bytes / static_cast<double>(found.sample_bytes);
   };
-  const Timing& paper = found.timings.paper;
-  const Timing& anchor = found.timings.by_codec[static_cast<size_t>(Codec::kDense)];
+  const MethodTimes& paper = found.timings.paper;
+  const MethodTimes& anchor = found.timings.by_codec[static_cast<size_t>(Codec::kDense)];
   Costs costs{{.name = "dense", .patch_bytes = dense_bytes, .anchor_bytes = dense_bytes},
-              {"paper", std::nullopt, bytes(found.step.bytes.paper), seconds(paper.encode),
-               seconds(paper.apply), dense_bytes}};
+              {"paper", std::nullopt, bytes(found.step.bytes.paper), seconds(paper.diff),
+               seconds(paper.apply()), dense_bytes}};
   for (size_t i = 0; i < kAllCodecs.size(); ++i) {
-    const Timing& timing = found.timings.by_codec[i];
+    const MethodTimes& timing = found.timings.by_codec[i];
     costs.codecs.push_back({"pulse", kAllCodecs[i], bytes(found.step.bytes.by_codec[i]),
-                            seconds(timing.encode), seconds(timing.apply),
-                            bytes(found.step.bytes.of(Codec::kDense)), seconds(anchor.encode),
-                            seconds(anchor.apply)});
+                            seconds(timing.diff), seconds(timing.apply()),
+                            bytes(found.step.bytes.of(Codec::kDense)), seconds(anchor.diff),
+                            seconds(anchor.apply())});
   }
   return costs;
 }

@@ -14,7 +14,7 @@ void return_freed_memory() {
 #endif
 }
 
-class PulseAnchor : public cli::Method {
+class PulseAnchor : public Method {
   void reset() override {
     anchor_ = Bytes();
     tensors_.clear();
@@ -82,7 +82,7 @@ class ZstdAnchor : public PiecewiseMethod {
 
 }  // namespace
 
-std::unique_ptr<cli::Method> make_pulse_anchor() { return std::make_unique<PulseAnchor>(); }
-std::unique_ptr<cli::Method> make_zstd_anchor() { return std::make_unique<ZstdAnchor>(); }
+std::unique_ptr<Method> make_pulse_anchor() { return std::make_unique<PulseAnchor>(); }
+std::unique_ptr<Method> make_zstd_anchor() { return std::make_unique<ZstdAnchor>(); }
 
 }  // namespace pulse::bench

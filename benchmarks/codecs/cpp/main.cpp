@@ -29,8 +29,8 @@ unsigned positive_number(std::string_view text) {
   return number;
 }
 
-std::unique_ptr<cli::Method> make_method(std::string_view name) {
-  if (const auto codec = parse_codec(name)) return std::make_unique<cli::CodecMethod>(*codec);
+std::unique_ptr<Method> make_method(std::string_view name) {
+  if (const auto codec = parse_codec(name)) return std::make_unique<CodecMethod>(*codec);
   if (name == "paper") return make_paper_method();
   if (name == "xor") return make_xor_method();
   if (name == "gaps-xor") return make_gaps_xor_method();
@@ -51,14 +51,14 @@ std::vector<Tensor> repeated(const std::vector<Tensor>& tensors, unsigned copies
   return all;
 }
 
-void print_times(cli::MethodTimer& timer, std::string_view job, unsigned rounds) {
+void print_times(MethodTimer& timer, std::string_view job, unsigned rounds) {
   const size_t colon = job.find(':');
   if (colon == std::string_view::npos) fail(Code::kInvalidArgument, "{} is not a job", quote(job));
   const std::string_view name = job.substr(0, colon);
   const RunOptions run{.threads = positive_number(job.substr(colon + 1))};
-  const std::unique_ptr<cli::Method> method = make_method(name);
-  cli::MethodTimes times;
-  cli::MemoryTimes memory;
+  const std::unique_ptr<Method> method = make_method(name);
+  MethodTimes times;
+  MemoryTimes memory;
   for (unsigned done = 0; done < rounds; ++done) {
     if (done >= kLeastRounds && done * (times.diff + times.stage + times.commit) > kEnoughTime)
       break;
@@ -78,7 +78,7 @@ void run_jobs(std::span<char*> words) {
   if (copies > 1) before = repeated(before, copies);
   std::vector<Tensor> after = load_checkpoint(words[1]);
   if (copies > 1) after = repeated(after, copies);
-  cli::MethodTimer timer(before, after);
+  MethodTimer timer(before, after);
   for (const std::string_view job : words.subspan(4)) {
     if (job != "entropy") {
       print_times(timer, job, rounds);

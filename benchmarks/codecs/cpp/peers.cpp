@@ -156,8 +156,8 @@ class GapsXorMethod : public PiecewiseMethod {
 
 }  // namespace
 
-std::unique_ptr<cli::Method> make_paper_method() { return std::make_unique<PaperMethod>(); }
-std::unique_ptr<cli::Method> make_xor_method() { return std::make_unique<XorMethod>(); }
-std::unique_ptr<cli::Method> make_gaps_xor_method() { return std::make_unique<GapsXorMethod>(); }
+std::unique_ptr<Method> make_paper_method() { return std::make_unique<PaperMethod>(); }
+std::unique_ptr<Method> make_xor_method() { return std::make_unique<XorMethod>(); }
+std::unique_ptr<Method> make_gaps_xor_method() { return std::make_unique<GapsXorMethod>(); }
 
 }  // namespace pulse::bench

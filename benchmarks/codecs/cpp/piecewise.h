@@ -4,8 +4,8 @@
 
 #include <array>
 
+#include "analysis/trial.h"
 #include "base/sha256.h"
-#include "trial.h"
 
 namespace pulse::bench {
 
@@ -45,7 +45,7 @@ class Scratch {
 };
 
 // Shares the pieces among threads, and keeps all its memory from round to round.
-class PiecewiseMethod : public cli::Method {
+class PiecewiseMethod : public Method {
  public:
   uint64_t diff(std::span<const TensorView> before, std::span<const TensorView> after,
                 const RunOptions& run) final;

@@ -2,8 +2,9 @@
 
 #include "pulse/patch.h"
 
-// The measurements behind `pulse bench`, which benchmarks/codecs also uses for other methods.
-namespace pulse::cli {
+// Times ways to make and apply a patch in memory, for `pulse bench`, `pulse plan` and the
+// benchmarks.
+namespace pulse {
 
 // A way to encode the change between two sets of weights, and to apply it.
 class Method {
@@ -39,6 +40,8 @@ struct MethodTimes {
   Seconds diff = Seconds::max();
   Seconds stage = Seconds::max();
   Seconds commit = Seconds::max();
+
+  [[nodiscard]] Seconds apply() const { return stage + commit; }
 };
 
 struct MemoryTimes {
@@ -50,7 +53,10 @@ struct MemoryTimes {
 // `before` and `after` must outlive it.
 class MethodTimer {
  public:
-  MethodTimer(const std::vector<Tensor>& before, const std::vector<Tensor>& after);
+  enum class Clock { kWall, kCpuForEachThread };
+
+  MethodTimer(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
+              Clock clock = Clock::kWall);
   // Times the baselines and the method in turn, so that a noisy machine slows them alike, and
   // checks that the patched weights are exactly `after`. `run.threads` must not be 0.
   void run_round(Method& method, const RunOptions& run, MethodTimes& times, MemoryTimes& memory);
@@ -59,6 +65,7 @@ class MethodTimer {
   const std::vector<Tensor>& before_;
   const std::vector<Tensor>& after_;
   std::vector<Tensor> live_;
+  Clock clock_;
 };
 
 struct CodecTrial : MethodTimes {
@@ -75,4 +82,4 @@ struct Trial : MemoryTimes {
 Trial run_trial(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
                 const std::vector<Codec>& codecs, unsigned rounds, const RunOptions& run);
 
-}  // namespace pulse::cli
+}  // namespace pulse

@@ -1,15 +1,14 @@
-#include "trial.h"
-
-#include <fmt/core.h>
+#include "analysis/trial.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <ctime>
 
+#include "base/fail.h"
 #include "base/parallel.h"
-#include "stopwatch.h"
 
-namespace pulse::cli {
+namespace pulse {
 namespace {
 
 // Long enough that the C library takes its path for large buffers.
@@ -39,7 +38,8 @@ void for_each_block(std::vector<Tensor>& into, const std::vector<Tensor>& from, 
   });
 }
 
-void copy(std::vector<Tensor>& into, const std::vector<Tensor>& from, unsigned threads) {
+void copy_tensors_into(std::vector<Tensor>& into, const std::vector<Tensor>& from,
+                       unsigned threads) {
   for_each_block(into, from, threads, [](uint8_t* left, const uint8_t* right, size_t size) {
     std::memcpy(left, right, size);
   });
@@ -54,13 +54,6 @@ void expect_equal(std::vector<Tensor>& held, const std::vector<Tensor>& wanted, 
   if (!equal) throw Error(Code::kCorrupt, "the weights in memory are not what they should be");
 }
 
-template <typename Work>
-void time_best(Seconds& best, const Work& work) {
-  const Stopwatch watch;
-  work();
-  best = std::min(best, watch.elapsed());
-}
-
 void expect_same_tensors(const std::vector<Tensor>& before, const std::vector<Tensor>& after) {
   const auto [left, right] =
       std::mismatch(before.begin(), before.end(), after.begin(), after.end(),
@@ -68,11 +61,9 @@ void expect_same_tensors(const std::vector<Tensor>& before, const std::vector<Te
   if (left == before.end() && right == after.end()) return;
   const bool left_first =
       right == after.end() || (left != before.end() && left->info.name < right->info.name);
-  throw Error(
-      Code::kUnsupported,
-      fmt::format(
-          "bench patches in place, so names, shapes and dtypes must match, and '{}' does not",
-          (left_first ? left : right)->info.name));
+  fail(Code::kUnsupported,
+       "bench patches in place, so names, shapes and dtypes must match, and '{}' does not",
+       (left_first ? left : right)->info.name);
 }
 
 }  // namespace
@@ -87,8 +78,9 @@ void CodecMethod::stage(std::span<const MutableTensorView> weights, const RunOpt
   staged_.emplace(patch_, weights, run);
 }
 
-MethodTimer::MethodTimer(const std::vector<Tensor>& before, const std::vector<Tensor>& after)
-    : before_(before), after_(after) {
+MethodTimer::MethodTimer(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
+                         Clock clock)
+    : before_(before), after_(after), clock_(clock) {
   expect_same_tensors(before, after);
   live_ = before;
 }
@@ -98,13 +90,22 @@ void MethodTimer::run_round(Method& method, const RunOptions& run, MethodTimes& 
   const auto live = views_of<MutableTensorView>(live_);
   const auto before = views_of<TensorView>(before_);
   const auto after = views_of<TensorView>(after_);
+  const auto now = [&]() -> Seconds {
+    if (clock_ == Clock::kWall) return std::chrono::steady_clock::now().time_since_epoch();
+    return Seconds(static_cast<double>(std::clock()) / CLOCKS_PER_SEC / run.threads);
+  };
+  const auto time_best = [&](Seconds& best, const auto& work) {
+    const Seconds start = now();
+    work();
+    best = std::min(best, now() - start);
+  };
   method.reset();
   time_best(memory.memcmp, [&] { expect_equal(live_, before_, run.threads); });
   time_best(times.diff, [&] { times.bytes = method.diff(before, after, run); });
   time_best(times.stage, [&] { method.stage(live, run); });
   time_best(times.commit, [&] { method.commit(); });
   expect_equal(live_, after_, run.threads);
-  time_best(memory.memcpy, [&] { copy(live_, before_, run.threads); });
+  time_best(memory.memcpy, [&] { copy_tensors_into(live_, before_, run.threads); });
 }
 
 Trial run_trial(const std::vector<Tensor>& before, const std::vector<Tensor>& after,
@@ -133,4 +134,4 @@ Trial run_trial(const std::vector<Tensor>& before, const std::vector<Tensor>& af
   return trial;
 }
 
-}  // namespace pulse::cli
+}  // namespace pulse
