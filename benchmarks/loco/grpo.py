@@ -1,127 +1,180 @@
-"""GRPO on the built-in task, as the LoCo benchmarks run it."""
+"""GRPO on sums whose answer is one digit, which makes a step cheap enough for hundreds of runs.
 
+A response is one token, so one forward pass over the prompts serves for sampling, for the loss and
+for the exact held-out reward.
+"""
+
+import itertools
 import random
-import string
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from typing import Any
 
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from torch import Tensor, nn
 
-from benchmarks.common.folders import WORK, scratch_folder
-from pulse_rl._rl.decoding import log_probabilities, padded, predict_responses
-from pulse_rl._rl.learner import Learner
-from pulse_rl._rl.policy import Policy
-from pulse_rl._rl.rollouts import Sampler
-from pulse_rl._rl.settings import GrpoSettings, SamplingSettings
-from pulse_rl._rl.tasks import Problem, Task
-from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from benchmarks.common.folders import WORK
 
 SYNC_EVERY = 8
-HELD_OUT = 128  # Problems that the small model never sees.
+HELD_OUT = 128
+CHARACTERS = "0123456789+-="
 
 
 @dataclass(frozen=True)
 class Training:
+    model: str | None  # None for the small one.
     lr: float
     prompts: int
     rollouts: int
 
 
-class Trainer:
-    """One replica's steps. Its problems and random numbers depend only on the seed, the replica
-    and the step, so that runs of different methods differ by little else than the method."""
+class Problems:
+    """Every a+b-c= of single digits with a one-digit answer. The first HELD_OUT are never trained
+    on, nor pretrained on.
+    """
 
-    def __init__(
-        self, policy: Policy, task: Task, training: Training, seed: int, replica: int
-    ) -> None:
-        size = training.prompts * training.rollouts
-        sampling = SamplingSettings(training.prompts, training.rollouts, sampling_batch=size)
-        self.sampler = Sampler(policy.working, policy.tokenizer, task, sampling)
-        self.learner = Learner(policy, GrpoSettings(lr=training.lr), sampling.temperature)
-        self._random = random.Random(f"{seed}/{replica}")
-
-    def step(self) -> None:
-        problems = self._random.sample(self.sampler.task.train, self.sampler.settings.prompts)
-        groups = self.sampler.sample(problems, [self._random.randbytes(16) for _ in problems])
-        self.learner.step(self.sampler.score(problems, groups))
-
-
-class Scorer:
-    """Gives the probability that a sampled response to a held-out problem is the right answer and
-    then ends. It is computed from the logits, so it has no sampling noise."""
-
-    def __init__(self, sampler: Sampler, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._model = sampler.model
-        problems = sampler.task.validation
-        self._prompts = [sampler.prompt_tokens(problem) for problem in problems]
-        self._answers = [tokenizer.encode(p.answer, add_special_tokens=False) for p in problems]
-        self._ends = [
-            token
-            for token in range(len(tokenizer))
-            if sampler.ends_response(token) and not sampler.text([token]).strip()
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        sums = [
+            (f"{a}+{b}-{c}=", str(a + b - c))
+            for a, b, c in itertools.product(range(10), repeat=3)
+            if 0 <= a + b - c <= 9
         ]
+        random.Random(0).shuffle(sums)
+        prompts, answers = (
+            torch.tensor([encode(text) for text in texts]) for texts in zip(*sums, strict=True)
+        )
+        self.held_out = prompts[:HELD_OUT], answers[:HELD_OUT]
+        self.train = prompts[HELD_OUT:], answers[HELD_OUT:]
+
+    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        prompts, answers = self.train
+        chosen = torch.randint(len(prompts), (count,), generator=generator)
+        return prompts[chosen], answers[chosen]
+
+
+class SmallModel(nn.Module):
+    """A transformer of one layer and 266,000 weights, which computes only the last position."""
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(0.02 * torch.randn(len(CHARACTERS), width))
+        self.places = nn.Parameter(0.02 * torch.randn(6, width))
+        self.query, self.keys_and_values, self.out, self.up, self.down, self.head = (
+            nn.Parameter(0.02 * torch.randn(shape))
+            for shape in (
+                (width, width),
+                (width, 2 * width),
+                (width, width),
+                (width, 8 * width),
+                (4 * width, width),
+                (width, len(CHARACTERS)),
+            )
+        )
+
+    def forward(self, prompts: Tensor) -> Tensor:
+        def normed(values: Tensor) -> Tensor:
+            return nn.functional.layer_norm(values, values.shape[-1:])
+
+        inputs = self.tokens[prompts] + self.places
+        seen, by_head = normed(inputs), (len(prompts), -1, 4, inputs.shape[-1] // 4)
+        query, keys, values = (
+            part.reshape(by_head).transpose(1, 2)
+            for part in (seen[:, -1] @ self.query, *(seen @ self.keys_and_values).chunk(2, -1))
+        )
+        attended = nn.functional.scaled_dot_product_attention(query, keys, values)
+        last = inputs[:, -1] + attended.flatten(1) @ self.out
+        gate, up = (normed(last) @ self.up).chunk(2, -1)
+        return normed(last + nn.functional.silu(gate) * up @ self.down) @ self.head
+
+
+class PretrainedModel(nn.Module):
+    def __init__(self, name: str) -> None:
+        from transformers import AutoModelForCausalLM  # Which is slow to import.
+
+        super().__init__()
+        self.inner: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def forward(self, prompts: Tensor) -> Tensor:
+        logits: Tensor = self.inner(prompts, use_cache=False, logits_to_keep=1).logits
+        return logits[:, -1]
+
+
+@cache
+def problems_for(model: str | None) -> Problems:
+    if model is None:
+        return Problems(lambda text: [CHARACTERS.index(character) for character in text])
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return Problems(lambda text: tokenizer.encode(text, add_special_tokens=False))
+
+
+def _log_chances(model: nn.Module, prompts: Tensor) -> Tensor:
+    logits: Tensor = model(prompts)
+    return logits.log_softmax(-1)
+
+
+class Trainer:
+    """One site's model, with FP32 weights. Its problems and random numbers depend only on the seed,
+    the site and the step, so runs of different methods differ by little else than the method.
+    """
+
+    def __init__(self, training: Training, seed: int, site: int) -> None:
+        self.model = small_model() if training.model is None else PretrainedModel(training.model)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), training.lr, betas=(0.9, 0.99), weight_decay=0, fused=True
+        )
+        self._problems = problems_for(training.model)
+        self._training = training
+        self._random = torch.Generator().manual_seed(1000 * seed + site)
+
+    def find_gradient(self) -> None:
+        prompts, answers = self._problems.draw(self._training.prompts, self._random)
+        chances = _log_chances(self.model, prompts)
+        draws = torch.rand(len(prompts), self._training.rollouts, generator=self._random)
+        below = chances.detach().exp().cumsum(-1)[:, :-1].contiguous()
+        responses = torch.searchsorted(below, draws)
+        rewards = (responses == answers).float()
+        spread = rewards.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
+        advantages = (rewards - rewards.mean(-1, keepdim=True)) / spread
+        # The rollouts are on-policy, so PPO's ratio is 1 and nothing is clipped.
+        (-advantages * chances.gather(-1, responses)).mean().backward()
+
+    def apply_gradient(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     @torch.no_grad()
-    def score(self) -> float:
-        responses = [[*answer, self._ends[0]] for answer in self._answers]
-        logits = predict_responses(self._model, self._prompts, responses).logits
-        tokens = log_probabilities(logits, padded(responses, logits.device), 1)
-        chances = [
-            tokens[row, : len(answer)].sum().exp()
-            * logits[row, len(answer)].float().softmax(-1)[self._ends].sum()
-            for row, answer in enumerate(self._answers)
-        ]
-        return float(torch.stack(chances).mean())
+    def held_out_reward(self) -> float:
+        """The expected reward, from the logits, so it has no sampling noise."""
+        prompts, answers = self._problems.held_out
+        return float(_log_chances(self.model, prompts).gather(-1, answers).exp().mean())
 
 
-def small_model() -> str:
-    """Returns the folder of a model of 225,000 weights, which is pretrained the first time."""
-    folder = WORK / "loco-small-model"
-    if not folder.exists():
-        with scratch_folder() as scratch:
-            _pretrain(scratch / "model", Arithmetic(HELD_OUT).train)
-            (scratch / "model").rename(folder)
-    return str(folder)
+def small_model() -> SmallModel:
+    """It is pretrained the first time."""
+    file = WORK / "loco-small-model.pt"
+    if not file.exists():
+        WORK.mkdir(parents=True, exist_ok=True)
+        torch.save(_pretrained().bfloat16().state_dict(), file)
+    model = SmallModel()
+    model.load_state_dict(torch.load(file))
+    return model
 
 
-def _pretrain(folder: Path, problems: Sequence[Problem], steps: int = 500) -> None:
+def _pretrained(steps: int = 1200) -> SmallModel:
     """Half of the answers that it reads belong to other problems, so RL has much to gain."""
-    tokenizer = _character_tokenizer()
     torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=96,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=64,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    model = LlamaForCausalLM(config)
+    model = SmallModel()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas=(0.9, 0.98), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
-    examples = [(tokenizer.encode(p.prompt), tokenizer.encode(p.answer + "\n")) for p in problems]
-    choice = random.Random(0)
+    problems, generator = problems_for(None), torch.Generator().manual_seed(0)
     for _ in range(steps):
-        batch = choice.choices(examples, k=48)
-        batch[::2] = [(prompt, choice.choice(examples)[1]) for prompt, _ in batch[::2]]
-        tokens = padded([prompt + answer for prompt, answer in batch], model.device)
-        graded = padded([[0] * len(p) + [1] * len(a) for p, a in batch], model.device).bool()
-        model(tokens, labels=tokens.masked_fill(~graded, -100), use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        prompts, answers = problems.draw(48, generator)
+        answers[::2] = problems.draw(24, generator)[1]
+        (-_log_chances(model, prompts).gather(-1, answers)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    model.to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def _character_tokenizer() -> PreTrainedTokenizerFast:
-    tokens = ["<end>", *string.digits, *"+-*= \n"]
-    characters = Tokenizer(models.WordLevel({token: i for i, token in enumerate(tokens)}, " "))
-    characters.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-    characters.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>")
+    return model

@@ -1,192 +1,186 @@
-"""Compares LoCo's methods by what real GRPO gains under each, and by the size of their messages.
+"""Compares ways to keep sites together, by what real GRPO gains and by the bytes at the store.
 
-With no model, it pretrains a small one. A method is dense, paper, tuned, or the tuned mode's
-GAIN,VALUE_BITS,FLOOR.
+A method is a name and any options, as in unbiased,floor=16,sync_every=16. The names are LoCo's
+modes, `lone` for one site alone, `absent` or `late` for the default with a random site absent or a
+round late in each round, and `top-k`. With no model, it pretrains a small one. Runs are kept in
+--keep, and are not run again: empty it after changing LoCo.
 """
 
 import argparse
 import hashlib
 import json
+import logging
+import random
 import statistics
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from benchmarks.common.folders import scratch_folder
-from benchmarks.common.report import Figure, Raw, Result, Table, new_parser, positive, report
-from pulse_rl import _core
-from pulse_rl._rl.policy import Policy
-from pulse_rl._rl.settings import ModelSettings
-from pulse_rl._rl.tasks.arithmetic import Arithmetic
+import torch
 
-from .grpo import HELD_OUT, SYNC_EVERY, Scorer, Trainer, Training, small_model
-from .replicas import Replicas, method_settings
+from benchmarks.common.folders import WORK
+from benchmarks.common.report import Figure, Result, new_parser, positive, report
+
+from .grpo import SYNC_EVERY, Trainer, Training
+from .sites import Run, train_sites
+from .sparse_loco import train_top_k
+
+DEFAULT = "unbiased"
+METHODS = [
+    *(
+        DEFAULT,
+        "lone",
+        "absent",
+        'absent,mode="dense"',
+        "late",
+        "unbiased,overlap=2",
+        "tuned",
+        "paper",
+    ),
+    *("unbiased,floor=20", "unbiased,floor=48", "unbiased,floor=20,sync_every=16,outer_lr=1.0"),
+    "top-k,outer_lr=7",
+]
 
 
 @dataclass(frozen=True)
 class Experiment:
-    model: str
-    compute: str
     training: Training
-    held_out: int
-    replicas: int
-    rounds: int
+    sites: int
+    steps: int
 
 
 @dataclass
-class Run:
-    scores: list[float]  # At the start, and after each round.
-    entries: list[float] = field(default_factory=list)
-    sizes: list[float] = field(default_factory=list)
-    digest: str = ""
+class Summary:
+    """Of one method, over the seeds. Bytes are against FP32 weights every SYNC_EVERY steps."""
 
-    @property
-    def gain(self) -> float:
-        return self.scores[-1] - self.scores[0]
-
-
-Runs = dict[str, list[Run]]  # By method, and then in the order of the seeds.
+    share: float  # Of dense's gain, in percent.
+    by_seed: list[float]
+    up: float
+    down: float
 
 
 def train(experiment: Experiment, method: str, seed: int) -> Run:
-    """The replicas take turns in one model, each with its own weights and Adam state."""
-    policy = Policy(experiment.model, ModelSettings(compute=experiment.compute))  # type: ignore[arg-type]
-    task = Arithmetic(experiment.held_out)
-    trainers = [
-        Trainer(policy, task, experiment.training, seed, r) for r in range(experiment.replicas)
-    ]
-    parameters = dict(policy.stored.named_parameters())
-    start = {name: parameter.detach() for name, parameter in parameters.items()}
-    replicas = Replicas(start, method_settings(method, SYNC_EVERY), experiment.replicas)
-    scorer = Scorer(trainers[0].sampler, policy.tokenizer)
-    run = Run([scorer.score()])
-    for _ in range(experiment.rounds):
-        for trainer, weights in zip(trainers, replicas.weights, strict=True):
-            for parameter, own in zip(parameters.values(), weights, strict=True):
-                parameter.data = own
-            policy.refresh()
-            for _ in range(SYNC_EVERY):
-                trainer.step()
-        sent = replicas.round()
-        policy.refresh()
-        run.scores.append(scorer.score())
-        run.entries.append(sent.entries)
-        run.sizes.append(sent.size)
-        print(
-            f"{method}, seed {seed}, round {len(run.sizes)}: score {run.scores[-1]:.4f}, "
-            f"{sent.entries:.1%} sent, {1 / sent.size:.1f}x, {time.process_time():.0f} CPU s",
-            file=sys.stderr,
-        )
-    run.digest = replicas.cores[0].digest()
-    return run
+    name, *pairs = method.split(",")
+    options: dict[str, Any] = {"sync_every": SYNC_EVERY}
+    options |= {key: json.loads(value) for key, value in (pair.split("=") for pair in pairs)}
+    trainers = [Trainer(experiment.training, seed, site) for site in range(experiment.sites)]
+    if name == "top-k":
+        return train_top_k(trainers, experiment.steps, **options)
+    if name in ("absent", "late"):
+        return train_sites(trainers, experiment.steps, options, random.Random(seed), name == "late")
+    publishes = method == DEFAULT and experiment.training.model is not None
+    return train_sites(trainers, experiment.steps, options | {"mode": name}, publishes=publishes)
 
 
 def train_once(experiment: Experiment, method: str, seed: int, keep: Path) -> Run:
-    build = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
-    key = repr((build, experiment, method_settings(method, SYNC_EVERY), seed))
-    path = keep / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    if not path.exists():
+    if method == "lone":
+        experiment, method = replace(experiment, sites=1), "dense"
+    name = hashlib.sha256(repr((experiment, method, seed)).encode()).hexdigest()[:16]
+    if not (path := keep / f"{name}.json").exists():
         keep.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(train(experiment, method, seed))))
     return Run(**json.loads(path.read_text()))
 
 
-def times_smaller(runs: list[Run], first_round: int = 1) -> float:
-    return 1 / statistics.fmean(size for run in runs for size in run.sizes[first_round - 1 :])
+def summarise(runs: list[Run], dense: list[Run], fp32_bytes: float) -> Summary:
+    return Summary(
+        100 * sum(run.gain for run in runs) / sum(run.gain for run in dense),
+        [round(100 * run.gain / its.gain, 1) for run, its in zip(runs, dense, strict=True)],
+        fp32_bytes / statistics.fmean(run.sent * (1 + run.anchor_share) for run in runs),
+        fp32_bytes / max(statistics.fmean(run.received for run in runs), 1),
+    )
 
 
-def times_smaller_late(runs: list[Run]) -> float:
-    """Over the second half of the rounds. The first send little, while error buffers fill."""
-    return times_smaller(runs, len(runs[0].sizes) // 2 + 1)
+def figures(label: str, method: str, found: Summary) -> Iterator[Figure]:
+    is_default = method == DEFAULT
+    yield Figure(
+        f"{label}: share of dense's gain",
+        found.share,
+        "%",
+        at_least=95 if is_default or method == "absent" else None,
+        at_most=70 if method == "lone" else None,
+        detail=f"by seed {found.by_seed}",
+    )
+    # With its short deadline, several sites may close a round from which one is absent.
+    if method.partition(",")[0] not in ("lone", "absent", "late"):
+        yield Figure(f"{label}: fewer bytes up", found.up, "x", at_least=40 if is_default else None)
+        yield Figure(f"{label}: down", found.down, "x", at_least=30 if is_default else None)
 
 
-def percent_of_gain(runs: list[Run], dense: list[Run]) -> float:
-    return 100 * sum(run.gain for run in runs) / sum(run.gain for run in dense)
+def publishing_figures(runs: list[Run]) -> Iterator[Figure]:
+    """Of the last round, since the outer momentum makes each round's step longer than the last."""
+    changed = [round(100 * share, 1) for share in runs[0].changed]
+    mean = statistics.fmean(100 * run.changed[-1] for run in runs)
+    yield Figure("a published round: BF16 weights changed", mean, "%", detail=f"by round {changed}")
+    smaller = statistics.fmean(2 * run.weights / run.patch_bytes[-1] for run in runs)
+    yield Figure("a published round: patch, smaller than BF16", smaller, "x")
 
 
-def summary(runs: Runs) -> Table:
-    rows = []
-    for method, own in runs.items():
-        start, end = (statistics.fmean(run.scores[i] for run in own) for i in (0, -1))
-        entries = statistics.fmean(share for run in own for share in run.entries)
-        gain, gaps = "", ""
-        if method != "dense" and "dense" in runs:
-            gain = f"{percent_of_gain(own, runs['dense']):.1f}%"
-            pairs = zip(own, runs["dense"], strict=True)
-            gaps = " ".join(f"{run.gain - dense.gain:+.4f}" for run, dense in pairs)
-        sizes = f"{times_smaller(own):.1f}x", f"{times_smaller_late(own):.1f}x"
-        rows.append([method, f"{start:.4f}", f"{end:.4f}", gain, gaps, f"{entries:.1%}", *sizes])
-    columns = ["method", "first score", "last", "of dense's gain", "minus dense's, by seed", "sent"]
-    return Table("Quality and size", [*columns, "smaller than FP32", "in the second half"], rows)
-
-
-def targets(runs: Runs) -> Iterator[Figure]:
-    if not {"dense", "paper", "tuned"} <= runs.keys():
-        return
-    kept, smaller = percent_of_gain(runs["tuned"], runs["dense"]), times_smaller_late(runs["tuned"])
-    yield Figure("tuned: share of dense DiLoCo's gain", kept, "%", at_least=95)
-    yield Figure("tuned, late: smaller than dense FP32", smaller, "x", at_least=30)
-    than_paper = smaller / times_smaller_late(runs["paper"])
-    yield Figure("tuned, late: smaller than the paper's message", than_paper, "x", at_least=1)
-
-
-def plot(runs: Runs, title: str, path: Path) -> None:
+def plot(summaries: dict[int, dict[str, Summary]], path: Path) -> None:
     from matplotlib.figure import Figure as Canvas  # Only this needs matplotlib.
 
     from benchmarks.common.plots import save_plot
 
-    canvas = Canvas(figsize=(8.5, 3.2), layout="constrained")
-    quality, size = canvas.subplots(1, 2)
-    for index, (method, own) in enumerate(runs.items()):
-        style = {"color": f"C{index}", "linewidth": 1, "dashes": (4, 2 if method == "dense" else 0)}
-        for run in own:
-            quality.plot(run.scores, label=method if run is own[0] else None, **style)
-            size.plot(range(1, len(run.sizes) + 1), [32 * share for share in run.sizes], **style)
-    quality.set(xlabel="round", ylabel="chance of a right answer, held out")
-    size.set(xlabel="round", ylabel="message, in bits a weight", yscale="log")
-    size.yaxis.set_major_formatter("{x:g}")
-    quality.legend(frameon=False)
-    canvas.suptitle(title)
+    canvas = Canvas(figsize=(4.6 * len(summaries), 3.8), layout="constrained")
+    panels = canvas.subplots(1, len(summaries), sharey=True, squeeze=False)[0]
+    for panel, (sites, of_sites) in zip(panels, summaries.items(), strict=True):
+        lines: dict[str, list[tuple[float, float]]] = {}
+        for method, found in of_sites.items():
+            name = method.partition(",")[0]
+            if name not in ("lone", "absent", "late") and "overlap" not in method:
+                name += ", longer rounds" if "sync_every" in method else ""
+                lines.setdefault(name, []).append((found.up, found.share))
+        for name, points in lines.items():
+            style = "o-" if name == DEFAULT else "o"
+            panel.plot(*zip(*sorted(points), strict=True), style, markersize=4, label=name)
+        if "lone" in of_sites:
+            panel.axhline(
+                of_sites["lone"].share, color="grey", linestyle=":", label="one site alone"
+            )
+        panel.plot([150], [95], "k+", markersize=9, label="the aim")
+        panel.set(title=f"{sites} sites", xscale="log", xlabel="times fewer bytes up than FP32")
+        panel.xaxis.set_major_formatter("{x:g}")
+    panels[0].set(ylabel="share of dense DiLoCo's gain, %")
+    panels[0].legend(frameon=False, fontsize=8)
     save_plot(canvas, path)
 
 
 def measure(args: argparse.Namespace) -> Iterator[Result]:
-    training = Training(args.lr, args.prompts, args.rollouts)
-    model = args.model or small_model()
-    experiment = Experiment(
-        model, args.compute, training, args.held_out, args.replicas, args.rounds
-    )
-    runs: Runs = {}
-    with nullcontext(args.keep) if args.keep else scratch_folder() as keep:
+    training = Training(args.model, args.lr, args.prompts, args.rollouts)
+    summaries: dict[int, dict[str, Summary]] = {}
+    for sites in args.sites:
+        experiment = Experiment(training, sites, args.steps)
+        dense = [train_once(experiment, "dense", seed, args.keep) for seed in args.seeds]
+        yield Figure(f"dense, {sites} sites: first reward", dense[0].rewards[0], "")
+        yield Figure(f"dense, {sites} sites: gain", statistics.fmean(r.gain for r in dense), "")
         for method in args.methods:
-            runs[method] = [train_once(experiment, method, seed, keep) for seed in args.seeds]
-            yield Raw(method, [asdict(run) for run in runs[method]])
-    yield from targets(runs)
-    yield summary(runs)
+            runs = [train_once(experiment, method, seed, args.keep) for seed in args.seeds]
+            found = summarise(runs, dense, 4 * dense[0].weights * args.steps / SYNC_EVERY)
+            summaries.setdefault(sites, {})[method] = found
+            yield from figures(f"{method}, {sites} sites", method, found)
+            if method == DEFAULT and args.model:
+                yield from publishing_figures(runs)
     if args.plot:
-        name = args.model or "The small model"
-        title = f"{name}: {args.replicas} replicas, lr {args.lr:g}, one line for each seed"
-        plot(runs, title, args.plot)
+        plot(summaries, args.plot)
 
 
 def main() -> int:
     parser = new_parser(__doc__)
     parser.add_argument("--model", help="a pretrained model's name or folder")
-    parser.add_argument("--methods", nargs="+", default=["dense", "paper", "tuned"])
+    parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--rounds", type=positive, default=40)
-    parser.add_argument("--replicas", type=positive, default=2)
-    parser.add_argument("--lr", type=float, default=3e-6)
-    parser.add_argument("--prompts", type=positive, default=8)
+    parser.add_argument("--sites", nargs="+", type=positive, default=[4, 8])
+    parser.add_argument("--steps", type=positive, default=128, help="of each site")
+    parser.add_argument("--lr", type=float, default=8e-5)
+    parser.add_argument("--prompts", type=positive, default=4)
     parser.add_argument("--rollouts", type=positive, default=8)
-    parser.add_argument("--held-out", type=positive, default=HELD_OUT)
-    parser.add_argument("--compute", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--keep", type=Path, help="a folder in which runs are kept and reused")
-    parser.add_argument("--plot", type=Path, help="an SVG file for the curves")
+    parser.add_argument("--keep", type=Path, default=WORK / "loco-runs")
+    parser.add_argument("--plot", type=Path, help="an SVG file for the frontier")
     args = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.getLogger("pulse_rl").setLevel(logging.ERROR)
     return report(args, measure(args))
 
 

@@ -6,7 +6,6 @@ thread the times are CPU times. It needs 18 bytes a weight, or 24 in dense mode.
 """
 
 import ctypes
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,14 +17,16 @@ from torch import Tensor
 
 from benchmarks.common.measuring import MB, MemoryWatch
 from benchmarks.common.report import Figure, new_parser, positive, report
+from pulse_rl import _core
+from pulse_rl._arrays import wrap
 from pulse_rl._arrays.array import HostBytes
-from pulse_rl._loco.parameters import Parameters
+from pulse_rl._arrays.bound import BoundArrays
+from pulse_rl._arrays.devices import Gpus
+from pulse_rl._loco.group_rounds import GroupRounds
 from pulse_rl._loco.peers import Peers
-from pulse_rl._loco.rounds import Rounds
-from pulse_rl._loco.settings import Settings, new_replica
-from pulse_rl._records import TensorInfo
-
-from .replicas import Replicas, method_settings, segment_views
+from pulse_rl._loco.rounds import Trainer
+from pulse_rl._loco.settings import Settings, choose_settings, new_replica
+from pulse_rl._ranks.vote import Ballot, Outcome, Tally
 
 TILE = 8192
 SAMPLE = 1 << 20
@@ -45,44 +46,51 @@ class Start:
     weights: list[Tensor]
 
 
+def as_replica(
+    tensors: Sequence[Tensor], settings: Settings, rank: int
+) -> tuple[_core.LocoReplica, BoundArrays]:
+    bound = BoundArrays((wrap(str(i), tensor) for i, tensor in enumerate(tensors)), Gpus())
+    return new_replica([array.info for array in bound.arrays], settings, rank, 2, 0), bound
+
+
 def steady_start(settings: Settings) -> Start:
     torch.manual_seed(0)
-    replicas = Replicas({"w": 0.02 * torch.randn(SAMPLE)}, settings, 2)
+    weights = list((0.02 * torch.randn(SAMPLE)).repeat(2, 1))
+    replicas = [as_replica([own], settings, rank) for rank, own in enumerate(weights)]
+    for core, _ in replicas:
+        core.state(0)[0][:] = weights[0].numpy()
     for done in range(21):
         if done:
-            replicas.round()
-        for (weights,) in replicas.weights:
-            weights += MOVE * torch.randn(SAMPLE)
-    states = [[torch.tensor(a).repeat(COPIES) for a in core.state(0)] for core in replicas.cores]
-    moved = [weights.repeat(COPIES) for (weights,) in replicas.weights]
+            messages = [core.encode(done, 0, own.native, False)[0] for core, own in replicas]
+            for core, bound in replicas:
+                core.apply(done, 0, messages, bound.native, False)
+        for own in weights:
+            own.add_(MOVE * torch.randn(SAMPLE))
+    states = [[torch.tensor(a).repeat(COPIES) for a in core.state(0)] for core, _ in replicas]
+    moved = [own.repeat(COPIES) for own in weights]
     return Start(states[0][0], states[0][1], [state[2] for state in states], moved)
 
 
 class RecordedPeer(Peers):
-    """Rank 0 of two, whose peer has always sent `message`."""
+    """Rank 0 of two, whose peer has always sent `message`, and votes as it does."""
 
     def __init__(self, message: list[HostBytes]) -> None:
         super().__init__(None, [], 1)
         self._message = message
 
-    @property
-    def replicas(self) -> int:
-        return 2
+    def cast(self, ballot: Ballot, tally: Tally) -> Outcome:
+        return tally({0: ballot, 1: ballot})
 
     def exchange(self, parts: Sequence[HostBytes]) -> list[list[HostBytes]]:
         return [list(parts), self._message]
 
 
 def peer_message(start: Start, settings: Settings, tensors: int) -> list[HostBytes]:
-    infos = [TensorInfo(str(index), "F32", (len(start.theta),)) for index in range(tensors)]
-    peer = new_replica(infos, settings, 1, 2, 0)
+    peer, bound = as_replica([start.weights[1]] * tensors, settings, 1)
     for index in range(tensors):
         theta, _, error = peer.state(index)
         theta[:], error[:] = start.theta.numpy(), start.errors[1].numpy()
-    return [
-        peer.encode(1, segment, segment_views([start.weights[1]] * tensors, slices))[0]
-        for segment, slices in enumerate(peer.segments())
-    ]
+    return [peer.encode(2, segment, bound.native, False)[0] for segment in range(peer.segments())]
 
 
 def torch_split(theta: Tensor, w: Tensor, error: Tensor, settings: Settings) -> Entries:
@@ -124,7 +132,7 @@ def torch_step(
 
 def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Figure]:
     clock = time.process_time if threads == 1 else time.perf_counter
-    settings = method_settings(mode, 8)
+    settings = choose_settings(mode, 8, None, None, None, 0.7, 0.9)
     start = steady_start(settings)
     message = peer_message(start, settings, tensors)
     theirs = torch_split(start.theta, start.weights[1], start.errors[1].clone(), settings)
@@ -133,8 +141,9 @@ def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Fig
 
     ctypes.CDLL(None).malloc_trim(0)
     memory = MemoryWatch()
-    parameters = Parameters(model, optimizer, threads)
-    rounds = Rounds(RecordedPeer(message), lambda: (settings, parameters), threads)
+    trainer = Trainer(model, optimizer, threads, state_on_gpu=False)
+    rounds = GroupRounds(RecordedPeer(message), trainer, lambda: settings)
+    rounds.done = 1  # Only a first round compares the replicas' steps.
     rounds.start()
     rounds.release_weights()
     state = rounds.state_dict()
@@ -144,7 +153,7 @@ def measure(mode: str, tensors: int, threads: int, repeats: int) -> Iterator[Fig
     ]
 
     def timed(one_round: Callable[[], object]) -> float:
-        rounds.done, rounds.local_steps = 0, settings.sync_every
+        rounds.done, rounds.local_steps = 1, settings.sync_every
         saved = (start.theta, start.momentum, start.errors[0], start.weights[0])
         for four in held:
             for tensor, values in zip(four, saved, strict=True):
@@ -181,7 +190,6 @@ def main() -> int:
     parser.add_argument("--repeats", type=positive, default=3)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    logging.disable(logging.WARNING)  # The recorded peer does not vote, and so seems identical.
     tensors = max(1, round(args.weights / (SAMPLE * COPIES)))
     figures = (
         figure

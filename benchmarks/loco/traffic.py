@@ -1,119 +1,118 @@
-"""Counts the bytes that cross the process group under LoCo, DiLoCo and DDP, in real GRPO.
+"""Measures what sites cost each other: bytes on the wire to an S3 server, and time spent waiting.
 
-The kernel counts all that the ranks' TCP sockets receive, including sizes, votes, padding and
-gloo's own headers. LoCo is measured over the second half of the rounds, as the first send little.
-With two replicas, the weights must end the same as in loco.quality's run in one process.
+The weights take random steps. The bytes are all that cross a relay in front of MinIO, with HTTP's
+headers, listings and polls. Waits are by the clock, in a folder, with a sleep for the steps.
 """
 
 import argparse
-import json
-import multiprocessing
-import os
-import socket
-import struct
+import logging
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import pulse_rl
 from benchmarks.common.folders import scratch_folder
 from benchmarks.common.report import Figure, new_parser, positive, report
-from pulse_rl._loco.settings import Mode
-from pulse_rl._rl.policy import Policy
-from pulse_rl._rl.settings import ModelSettings
-from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from benchmarks.sync.bucket import slow_bucket
 
-from .grpo import HELD_OUT, SYNC_EVERY, Trainer, Training, small_model
-from .quality import Experiment, train
+from .sites import make_keys, on_threads
 
-SEED = 1
-BYTES_RECEIVED_OFFSET = 128  # In Linux's struct tcp_info.
-MODES: tuple[Mode, ...] = ("dense", "paper", "tuned")
+ROUND_SECONDS = 0.5
+DEADLINE = 2.0
+LOOKING = 1.0  # A waiting site looks at the store at least this often, in seconds.
 
 
-def bytes_received() -> int:
-    total = 0
-    for entry in list(Path("/proc/self/fd").iterdir()):
-        with suppress(OSError):
-            if str(entry.readlink()).startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(entry.name))) as connection:
-                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                total += struct.unpack_from("Q", info, BYTES_RECEIVED_OFFSET)[0]
-    return total
+class RandomSite:
+    def __init__(self, weights: int, key: Path, **options: Any) -> None:
+        start = 0.02 * torch.randn(weights, generator=torch.Generator().manual_seed(0))
+        self._model = torch.nn.ParameterList([start])
+        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=1e-5)
+        options |= {"key": key, "trust": key.parent, "threads": 1}
+        self.loco = pulse_rl.LoCo(self._model, self._optimizer, sync_every=1, **options)
+
+    def round(self) -> float:
+        """Returns its seconds."""
+        self._model[0].grad = torch.randn_like(self._model[0])
+        began = time.perf_counter()
+        self._optimizer.step()
+        return time.perf_counter() - began
 
 
-def traffic(step: Callable[[], object], steps: int) -> float:
-    """The bytes that a rank receives during the steps, as a mean over the ranks."""
-    before = bytes_received()
-    dist.barrier()
-    for _ in range(steps):
-        step()
-    received = torch.tensor(bytes_received() - before)
-    dist.all_reduce(received)
-    return int(received) / dist.get_world_size()
+def wire_bytes(count: int, weights: int) -> Iterator[Figure]:
+    """Each site closes one round."""
+    counts: list[tuple[int, int]] = []
+
+    def train(number: int, barrier: threading.Barrier) -> None:
+        site = RandomSite(weights, keys[number], store=bucket.stream, quorum=count)
+        with site.loco:  # Leaving waits for the first anchor.
+            pass
+        with site.loco:
+            for rounds in (1, count):
+                for _ in range(rounds):
+                    site.round()
+                if barrier.wait() == 0:
+                    counts.append((bucket.up.bytes, bucket.down.bytes))
+                barrier.wait()
+
+    with slow_bucket(10_000, 40 * weights) as bucket:
+        keys = make_keys(bucket.scratch, count)
+        on_threads(count, train)
+    for way, before, after, least in zip(("up", "down"), *counts, (40, 30), strict=True):
+        times = 4 * weights * count * count / (after - before)
+        yield Figure(f"{count} sites: fewer bytes {way}", times, "x", at_least=least)
 
 
-def run_rank(rank: int, experiment: Experiment, scratch: Path) -> None:
-    """Rank 0 leaves the counts and the last digest in `scratch`."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{scratch}/store", rank=rank, world_size=experiment.replicas
-    )
-    task = Arithmetic(experiment.held_out)
-    model = Policy(experiment.model, ModelSettings(device="cpu")).stored
-    flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    ddp, tokens = DistributedDataParallel(model), torch.zeros(1, 4, dtype=torch.int64)
-    # Neither baseline's traffic depends on the data.
-    rows = {
-        "DDP": traffic(lambda: ddp(tokens, labels=tokens).loss.backward(), SYNC_EVERY),
-        "DiLoCo by all-reduce": traffic(lambda: dist.all_reduce(flat), 1),
-    }
-    for mode in MODES:
-        policy = Policy(experiment.model, ModelSettings(device="cpu"))
-        trainer = Trainer(policy, task, experiment.training, SEED, rank)
-        rounds = 1 if mode == "dense" else experiment.rounds
-        with pulse_rl.LoCo(
-            policy.stored, trainer.learner.optimizer, sync_every=SYNC_EVERY, mode=mode
-        ) as loco:
-            traffic(trainer.step, rounds // 2 * SYNC_EVERY)
-            late = rounds - rounds // 2
-            rows[f"LoCo {mode}"] = traffic(trainer.step, late * SYNC_EVERY) / late
-    dist.destroy_process_group()
-    if rank == 0:
-        assert loco.last_round is not None
-        (scratch / "found.json").write_text(json.dumps([rows, loco.last_round.digest]))
+def waits_beside(slowdown: float | None, rounds: int) -> list[float]:
+    """A healthy site's, in each round after the first. The third site is slow, or else dies."""
+    is_over = threading.Event()
+
+    def train(number: int, barrier: threading.Barrier) -> list[float]:
+        site = RandomSite(1000, keys[number], store=folder / "store", deadline=DEADLINE)
+        waits = []
+        with suppress(InterruptedError), site.loco:
+            barrier.wait()
+            site.round()
+            while number == 2 and slowdown and not is_over.wait(slowdown * ROUND_SECONDS):
+                site.round()
+            for _ in range(0 if number == 2 else rounds):
+                time.sleep(ROUND_SECONDS)
+                waits.append(site.round())
+            if number == 0:
+                is_over.set()
+            raise InterruptedError  # A flush would tell the others that it has left.
+        return waits
+
+    with scratch_folder() as folder:
+        keys = make_keys(folder, 3)
+        found: list[float] = on_threads(3, train)[0]
+    return found
 
 
 def measure(args: argparse.Namespace) -> Iterator[Figure]:
-    multiprocessing.set_forkserver_preload(["benchmarks.loco.quality"])
-    torch.set_num_threads(1)
-    model = small_model()
-    for replicas in args.replicas:
-        training = Training(args.lr, prompts=8, rollouts=8)
-        experiment = Experiment(model, "fp32", training, HELD_OUT, replicas, args.rounds)
-        with scratch_folder() as scratch:
-            torch.multiprocessing.start_processes(  # type: ignore[attr-defined, no-untyped-call]
-                run_rank, (experiment, scratch), replicas, start_method="forkserver"
-            )
-            rows, digest = json.loads((scratch / "found.json").read_text())
-        if replicas == 2 and train(experiment, MODES[-1], SEED).digest != digest:
-            sys.exit("the run in one process ended with other weights")
-        for label, size in rows.items():
-            yield Figure(f"{label}: {replicas} replicas", size / 1e3, "kB")
+    for count in args.sites:
+        yield from wire_bytes(count, int(args.weights))
+    most = 1 + LOOKING / DEADLINE
+    first, *later = (wait / DEADLINE for wait in waits_beside(None, 6))
+    yield Figure("a dead site: the first wait", first, "deadlines", at_most=most)
+    yield Figure("a dead site: the longest later wait", max(later), "deadlines", at_most=0.1)
+    waits = [wait / DEADLINE for wait in waits_beside(10, 30)]
+    yield Figure("a slow site: the longest wait", max(waits), "deadlines", at_most=most)
+    yield Figure("a slow site: the mean wait", sum(waits) / len(waits), "deadlines", at_most=1)
 
 
 def main() -> int:
     parser = new_parser(__doc__)
-    parser.add_argument("--replicas", nargs="+", type=positive, default=[2, 4])
-    parser.add_argument("--rounds", type=positive, default=10)
-    parser.add_argument("--lr", type=float, default=3e-6)
+    parser.add_argument("--sites", nargs="+", type=positive, default=[4, 8])
+    parser.add_argument("--weights", type=float, default=8e6)
     args = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.getLogger("pulse_rl").setLevel(logging.ERROR)
     return report(args, measure(args))
 
 

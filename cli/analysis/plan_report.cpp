@@ -185,6 +185,25 @@ Json report_json(const SyncPlan& plan, const PlanModel& model, const Deployment&
                  {"verdict", report_json(plan.verdict, plan_verdict(plan, deployment))}});
 }
 
+void add_loco_round(const SyncPlan& plan, const Deployment& deployment, Json& json, Lines& lines) {
+  // How many times fewer than FP32, in the default mode, as a mean over the sites. They are the
+  // least that benchmarks/loco/quality.py accepts.
+  constexpr double kFewerUp = 40;
+  constexpr double kFewerDown = 30;
+  const double up = 4 * plan.parameters / kFewerUp;
+  const double down = 4 * plan.parameters / kFewerDown;
+  const double seconds = 8 * (up + down) /
+                         deployment.upload_bandwidth.value_or(deployment.bandwidth) /
+                         static_cast<double>(deployment.ranks);
+  json["loco"] = {{"upload_bytes", up}, {"download_bytes", down}, {"link_seconds", seconds}};
+  add_sentences(
+      lines,
+      {fmt::format("Under LoCo, each site also sends about {} and receives {} in a round, which "
+                   "takes {} on the trainer's link. The site that closes the round receives "
+                   "every other site's message.",
+                   volume_text(up), volume_text(down), seconds_text(seconds))});
+}
+
 Lines report_lines(const SyncPlan& plan, const PlanModel& model, const Deployment& deployment) {
   Lines lines = {
       fmt::format("{} weights, {}, {} sparse; a step every {}; {} at {}",

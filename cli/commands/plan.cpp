@@ -51,6 +51,8 @@ class PlanCommand : public Command {
                    "As for publish (default: the plan chooses)")
         ->type_name("K")
         ->transform(count);
+    app.add_flag("--loco", loco_,
+                 "Each version is a round of LoCo: add what a site sends, and assume its sparsity");
     add_threads_option(app);
     app.footer(examples({
         {"Plan from a run's last two checkpoints",
@@ -62,6 +64,7 @@ class PlanCommand : public Command {
   }
 
   void run(Console& console, const RunOptions& run) override {
+    if (loco_ && paths_.empty() && !model_.sparsity) model_.sparsity = kLocoSparsity;
     if (!paths_.empty()) {
       take_checkpoints(run.observer);
     } else if (!model_.size || !model_.sparsity) {
@@ -73,7 +76,10 @@ class PlanCommand : public Command {
                       share_text(1 - *model_.sparsity)));
     }
     const SyncPlan plan = plan_sync(model_, deployment_, run);
-    console.result(report_json(plan, model_, deployment_), report_lines(plan, model_, deployment_));
+    Json json = report_json(plan, model_, deployment_);
+    Lines lines = report_lines(plan, model_, deployment_);
+    if (loco_) add_loco_round(plan, deployment_, json, lines);
+    console.result(json, lines);
   }
 
   void take_checkpoints(const Observer& observer) {
@@ -100,6 +106,7 @@ class PlanCommand : public Command {
   std::vector<std::filesystem::path> paths_;
   PlanModel model_;
   Deployment deployment_;
+  bool loco_ = false;
 };
 
 }  // namespace

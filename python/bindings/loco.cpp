@@ -1,4 +1,8 @@
+#include <nanobind/stl/shared_ptr.h>
+
+#include "loco/outliers.h"
 #include "loco/replica.h"
+#include "models.h"
 #include "topics.h"
 
 namespace pulse::python {
@@ -6,33 +10,44 @@ namespace {
 
 using FloatArray = nb::ndarray<nb::numpy, float, nb::ndim<1>>;
 using MessageArray = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
-using SliceTuple = std::tuple<size_t, uint64_t, uint64_t>;
 
-template <typename Buffer>
-auto byte_views(const std::vector<Buffer>& buffers) {
-  std::vector<decltype(view_of(buffers.front()))> views;
+std::vector<ByteView> byte_views(const std::vector<ReadBuffer>& buffers) {
+  std::vector<ByteView> views;
   views.reserve(buffers.size());
-  for (const Buffer& buffer : buffers) views.push_back(view_of(buffer));
+  for (const ReadBuffer& buffer : buffers) views.push_back(view_of(buffer));
   return views;
 }
 
-void make_replica(LocoReplica* self, const std::vector<InfoTuple>& tensors, unsigned rank,
-                  unsigned replicas, bool dense, float gain, unsigned value_bits, float floor,
-                  float outer_lr, float outer_momentum, unsigned threads) {
+std::vector<TensorInfo> to_infos(const std::vector<InfoTuple>& tensors) {
   std::vector<TensorInfo> infos(tensors.size());
   std::transform(tensors.begin(), tensors.end(), infos.begin(), to_info);
-  new (self) LocoReplica(std::move(infos),
-                         {dense, gain, value_bits, floor, outer_lr, outer_momentum, threads}, rank,
-                         replicas);
+  return infos;
 }
 
-std::vector<std::vector<SliceTuple>> list_segments(const LocoReplica& replica) {
-  std::vector<std::vector<SliceTuple>> segments;
-  for (const std::vector<LocoSlice>& slices : replica.segments()) {
-    std::vector<SliceTuple>& listed = segments.emplace_back();
-    for (const LocoSlice& slice : slices) listed.emplace_back(slice.tensor, slice.begin, slice.end);
-  }
-  return segments;
+LocoContent content_if(bool flush) { return flush ? LocoContent::kFlush : LocoContent::kMove; }
+
+MessageArray owning_array(Bytes bytes) {
+  auto owned = std::make_unique<Bytes>(std::move(bytes));
+  const nb::capsule owner(owned.get(),
+                          [](void* held) noexcept { delete static_cast<Bytes*>(held); });
+  Bytes& kept = *owned.release();
+  return MessageArray(kept.data(), {kept.size()}, owner);
+}
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
+void make_replica(LocoReplica* self, const std::vector<InfoTuple>& tensors, unsigned rank,
+                  unsigned replicas, bool dense, bool unbiased, float gain, unsigned value_bits,
+                  float floor, float outer_lr, float outer_momentum, unsigned threads,
+                  const std::optional<GpuMemory>& gpu_state) {
+  new (self)
+      LocoReplica(to_infos(tensors),
+                  {dense, gain, value_bits, floor, outer_lr, outer_momentum, threads, unbiased},
+                  rank, replicas, gpu_state ? gpu_state->pointer() : GpuPointer());
 }
 
 // The arrays keep the replica alive.
@@ -45,47 +60,73 @@ std::tuple<FloatArray, FloatArray, FloatArray> state_arrays(LocoReplica& replica
   return {array(state.theta), array(state.momentum), array(state.error)};
 }
 
-std::pair<MessageArray, uint64_t> encode_segment(LocoReplica& replica, uint64_t round,
-                                                 size_t segment,
-                                                 const std::vector<ReadBuffer>& weights) {
-  auto owned = std::make_unique<LocoMessage>();
-  {
-    const nb::gil_scoped_release release;
-    *owned = replica.encode(round, segment, byte_views(weights));
-  }
-  const nb::capsule owner(
-      owned.get(), [](void* message) noexcept { delete static_cast<LocoMessage*>(message); });
-  LocoMessage& kept = *owned.release();
-  return {MessageArray(kept.bytes.data(), {kept.bytes.size()}, owner), kept.entries};
+// The bytes, the entries, the squares of the move, and any divergence.
+std::tuple<MessageArray, uint64_t, double, std::string> encode_segment(
+    LocoReplica& replica, uint64_t round, size_t segment, const Model& weights, bool flush) {
+  LocoMessage message =
+      without_gil([&] { return replica.encode(round, segment, *weights.live, content_if(flush)); });
+  return {owning_array(std::move(message.bytes)), message.entries, message.squares,
+          message.divergence};
 }
 
 void check_segment(LocoReplica& replica, uint64_t round, size_t segment,
-                   const std::vector<ReadBuffer>& messages) {
-  const nb::gil_scoped_release release;
-  replica.check(round, segment, byte_views(messages));
+                   const std::vector<ReadBuffer>& messages, bool flush) {
+  without_gil([&] { replica.check(round, segment, byte_views(messages), content_if(flush)); });
 }
 
 void apply_segment(LocoReplica& replica, uint64_t round, size_t segment,
-                   const std::vector<ReadBuffer>& messages,
-                   const std::vector<WriteBuffer>& weights) {
-  const nb::gil_scoped_release release;
-  replica.apply(round, segment, byte_views(messages), byte_views(weights));
+                   const std::vector<ReadBuffer>& messages, const Model& weights, bool flush) {
+  without_gil([&] {
+    replica.apply(round, segment, byte_views(messages), *weights.live, content_if(flush));
+  });
+}
+
+MessageArray pack_segment(const LocoReplica& replica, size_t segment) {
+  return owning_array(without_gil([&] { return replica.pack(segment); }));
+}
+
+void unpack_segment(LocoReplica& replica, size_t segment, const ReadBuffer& packed) {
+  without_gil([&] { replica.unpack(segment, view_of(packed)); });
+}
+
+std::pair<double, double> move_limit(const std::vector<double>& moves, double usual) {
+  const loco::MoveLimit limit = loco::limit_moves(moves, usual);
+  return {limit.most, limit.usual};
 }
 
 }  // namespace
 
-// Each call handles one segment of the model, so it returns soon enough for Ctrl-C.
+void bind_loco_site(nb::module_& module);
+
+// Most calls handle one segment of the model, so they return soon enough for Ctrl-C.
 void bind_loco(nb::module_& module) {
-  module.attr("LOCO_WINDOW_WEIGHTS") = LocoReplica::kSegmentWeights;
   nb::class_<LocoReplica>(module, "LocoReplica")
       .def("__init__", make_replica, "tensors"_a, "rank"_a, "replicas"_a, nb::kw_only(), "dense"_a,
-           "gain"_a, "value_bits"_a, "floor"_a, "outer_lr"_a, "outer_momentum"_a, "threads"_a)
-      .def("segments", list_segments)
+           "unbiased"_a, "gain"_a, "value_bits"_a, "floor"_a, "outer_lr"_a, "outer_momentum"_a,
+           "threads"_a, "gpu_state"_a.none())
+      .def_static(
+          "state_floats",
+          [](const std::vector<InfoTuple>& tensors) {
+            return LocoReplica::state_floats(to_infos(tensors));
+          },
+          "tensors"_a)
+      .def("segments", [](const LocoReplica& replica) { return replica.segments().size(); })
       .def("state", state_arrays, "tensor"_a)
+      .def("state_start", &LocoReplica::state_start, "tensor"_a)
       .def("digest", &LocoReplica::digest, WithoutGil())
-      .def("encode", encode_segment, "round"_a, "segment"_a, "weights"_a)
-      .def("check", check_segment, "round"_a, "segment"_a, "messages"_a)
-      .def("apply", apply_segment, "round"_a, "segment"_a, "messages"_a, "weights"_a);
+      .def("encode", encode_segment, "round"_a, "segment"_a, "weights"_a, "flush"_a)
+      .def("check", check_segment, "round"_a, "segment"_a, "messages"_a, "flush"_a)
+      .def("apply", apply_segment, "round"_a, "segment"_a, "messages"_a, "weights"_a, "flush"_a)
+      .def(
+          "restart",
+          [](LocoReplica& replica, const Model& weights) { replica.restart(*weights.live); },
+          "weights"_a, WithoutGil())
+      .def("pack", pack_segment, "segment"_a)
+      .def("unpack", unpack_segment, "segment"_a, "packed"_a);
+  module.def("limit_loco_moves", move_limit, "moves"_a, "usual"_a);
+  module.def(
+      "gpu_free_bytes", [](const cuda::Gpu& gpu) { return gpu.device().free_bytes(); }, "gpu"_a);
+  bind_loco_site(module);
 }
 
 }  // namespace pulse::python

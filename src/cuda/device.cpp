@@ -1,6 +1,7 @@
 #include "cuda/device.h"
 
 #include "cuda/compiler.h"
+#include "cuda/kernels/loco_arguments.h"
 
 namespace pulse::cuda {
 namespace {
@@ -19,12 +20,15 @@ struct KernelFacts {
 };
 
 // In the order of Kernel.
-constexpr std::array<KernelFacts, 6> kKernels{{{"scan_chunks", kSectionThreads},
+constexpr std::array<KernelFacts, 9> kKernels{{{"scan_chunks", kSectionThreads},
                                                {"count_members", kSectionThreads},
                                                {"take_steps", kSectionThreads},
                                                {"copy_bytes", kWriteThreads},
                                                {"scatter_changes", kWriteThreads},
-                                               {"take_crc", kCrcThreads}}};
+                                               {"take_crc", kCrcThreads},
+                                               {"loco_tiles", kLocoThreads},
+                                               {"loco_write", kLocoThreads},
+                                               {"loco_read", kLocoThreads}}};
 
 }  // namespace
 

@@ -52,7 +52,17 @@ struct Driver {
       launch{library, "cuLaunchKernel"};
 };
 
-enum class Kernel : uint8_t { kScan, kCountMembers, kTakeSteps, kCopy, kScatter, kCrc };
+enum class Kernel : uint8_t {
+  kScan,
+  kCountMembers,
+  kTakeSteps,
+  kCopy,
+  kScatter,
+  kCrc,
+  kLocoTiles,
+  kLocoWrite,
+  kLocoRead
+};
 
 // Gives something back to the driver when its last copy goes.
 using Resource = std::shared_ptr<void>;

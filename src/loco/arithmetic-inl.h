@@ -30,21 +30,24 @@ HWY_INLINE Floats move_at(const TileInput& tile, size_t i, Floats start) {
 
 // Each of kCoders lanes has a sum of its own, so the width of a vector changes nothing.
 template <bool kBf16>
-HWY_INLINE float measure_as(const TileInput tile) {
+HWY_INLINE Squares measure_as(const TileInput tile) {
   const FloatTag d;
-  std::array<float, kCoders> squares{};
+  std::array<float, kCoders> of_move{};
+  std::array<float, kCoders> of_s{};
   for (size_t row = 0; row < tile.count; row += kCoders) {
     for (size_t i = 0; i < kCoders; i += hn::Lanes(d)) {
       const Floats moved = move_at<kBf16>(tile, row + i, hn::LoadU(d, tile.theta + row + i));
-      hn::StoreU(hn::Add(hn::LoadU(d, &squares[i]), hn::Mul(moved, moved)), d, &squares[i]);
+      const Floats s = hn::Add(moved, hn::LoadU(d, tile.error + row + i));
+      hn::StoreU(hn::Add(hn::LoadU(d, &of_move[i]), hn::Mul(moved, moved)), d, &of_move[i]);
+      hn::StoreU(hn::Add(hn::LoadU(d, &of_s[i]), hn::Mul(s, s)), d, &of_s[i]);
     }
   }
-  float sum = 0;
-  for (const float square : squares) sum += square;
-  return sum;
+  Squares sums{};
+  for (size_t i = 0; i < kCoders; ++i) sums = {sums.move + of_move[i], sums.s + of_s[i]};
+  return sums;
 }
 
-inline float measure(const TileInput& tile) {
+inline Squares measure(const TileInput& tile) {
   return tile.is_bf16 ? measure_as<true>(tile) : measure_as<false>(tile);
 }
 
@@ -120,6 +123,38 @@ inline uint32_t largest(const uint8_t* values, size_t count) {
   return largest_lane(most);
 }
 
+// Evenly spread over [0, 1), by a hash of the number.
+HWY_INLINE Floats random_fractions(uint32_t first) {
+  const hn::RebindToUnsigned<IntTag> d;
+  auto bits = hn::Add(hn::Iota(d, 0), hn::Set(d, first));
+  for (const uint32_t factor : kHashFactors) {
+    bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), hn::Set(d, factor));
+  }
+  return hn::Mul(hn::ConvertTo(FloatTag(), hn::BitCast(IntTag(), hn::ShiftRight<8>(bits))),
+                 hn::Set(FloatTag(), 0x1p-24F));
+}
+
+inline void round_randomly(const Gate& gate, uint32_t first, size_t count, float* values) {
+  const FloatTag d;
+  const uint32_t spacing = 1U << dropped_bits(gate.value_bits);
+  const Ints threshold = ints(gate.threshold);
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const Ints bits = bits_of(hn::LoadU(d, values + i));
+    const Ints magnitude = magnitude_of(bits);
+    const Mask is_under = hn::Lt(magnitude, threshold);
+    const Ints on_grid =
+        plus(hn::And(hn::Sub(magnitude, threshold), ints(~(spacing - 1))), threshold);
+    const Floats low = floats_of(hn::IfThenZeroElse(is_under, on_grid));
+    const Floats high =
+        floats_of(hn::IfThenElse(is_under, threshold, plus(on_grid, ints(spacing))));
+    const Floats drawn =
+        hn::Mul(random_fractions(first + static_cast<uint32_t>(i)), hn::Sub(high, low));
+    const Floats chosen =
+        hn::IfThenElse(hn::Lt(drawn, hn::Sub(floats_of(magnitude), low)), high, low);
+    hn::StoreU(floats_of(hn::Or(bits_of(chosen), sign_of(bits))), d, values + i);
+  }
+}
+
 template <bool kBf16>
 HWY_INLINE void store_weights(Floats theta, uint8_t* to) {
   const size_t lanes = hn::Lanes(FloatTag());
@@ -133,6 +168,13 @@ HWY_INLINE void store_weights(Floats theta, uint8_t* to) {
   std::memcpy(to, cast.data(), lanes * sizeof(cast[0]));
 }
 
+inline void cast(const float* theta, size_t count, bool is_bf16, uint8_t* weights) {
+  if (!is_bf16) return void(std::memcpy(weights, theta, count * sizeof(float)));
+  for (size_t i = 0; i < count; i += hn::Lanes(FloatTag())) {
+    store_weights<true>(hn::LoadU(FloatTag(), theta + i), weights + 2 * i);
+  }
+}
+
 template <bool kBf16>
 HWY_INLINE void step_as(const OuterStep& outer, size_t count, float* total, float* momentum,
                         float* theta, uint8_t* weights) {
@@ -140,16 +182,24 @@ HWY_INLINE void step_as(const OuterStep& outer, size_t count, float* total, floa
   const Floats replicas = hn::Set(d, outer.replicas);
   const Floats lr = hn::Set(d, outer.lr);
   const Floats decay = hn::Set(d, outer.momentum);
+  const bool corrects = outer.corrects;
+  const bool keeps_move = outer.keeps_move;
+  const TileInput tile{.weights = weights};
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
     fetch_next_tile(momentum + i);
     const Floats mean = hn::Div(hn::LoadU(d, total + i), replicas);
-    const Floats velocity = hn::Add(hn::Mul(decay, hn::LoadU(d, momentum + i)), mean);
-    const Floats ahead = hn::Add(mean, hn::Mul(decay, velocity));
-    const Floats stepped = hn::Sub(hn::LoadU(d, theta + i), hn::Mul(lr, ahead));
+    const Floats earlier = hn::LoadU(d, momentum + i);
+    const Floats velocity = hn::Add(corrects ? earlier : hn::Mul(decay, earlier), mean);
+    const Floats ahead = hn::Add(mean, hn::Mul(decay, corrects ? mean : velocity));
+    const Floats start = hn::LoadU(d, theta + i);
+    const Floats stepped = hn::Sub(start, hn::Mul(lr, ahead));
     hn::StoreU(stepped, d, theta + i);
     hn::StoreU(velocity, d, momentum + i);
     hn::StoreU(hn::Zero(d), d, total + i);
-    store_weights<kBf16>(stepped, weights + (kBf16 ? 2 : 4) * i);
+    store_weights<kBf16>(keeps_move ? hn::Sub(kBf16 ? round_to_bf16(stepped) : stepped,
+                                              move_at<kBf16>(tile, i, start))
+                                    : stepped,
+                         weights + (kBf16 ? 2 : 4) * i);
   }
 }
 

@@ -6,12 +6,32 @@
 // One block's sent values to bytes and back, a tile at a time. Both classes can be used again.
 namespace pulse::loco {
 
+// The fields of a block that is neither dense nor empty.
+struct SparseBlock {
+  ByteView thresholds;  // Two bytes for each tile, or none.
+  BlockCode code;
+  ByteView words;
+  CoderStates coders;
+};
+
+Bytes write_sparse_block(const SparseBlock& fields);
+// Throws kCorrupt.
+SparseBlock read_sparse_block(ByteView bytes, const Coding& coding, size_t tiles);
+
+// What reading a whole block found.
+struct BlockEnd {
+  bool fits;         // Every word was used, and every coder ended where a writer starts.
+  uint64_t largest;  // The bits of the largest magnitude.
+};
+// Throws kCorrupt.
+void check_block_end(const BlockEnd& end);
+
 class BlockWriter {
  public:
-  explicit BlockWriter(const LocoOptions& options);
+  BlockWriter();
   ~BlockWriter();
 
-  void start();
+  void start(const Coding& coding);
   // Takes what passes the gate, and returns the bits of the largest |s|.
   uint32_t add(const Tile& tile, const Gate& gate, const TileInput& input);
   LocoMessage finish();
@@ -19,22 +39,20 @@ class BlockWriter {
  private:
   struct Buffers;
 
-  void write_sparse();
+  Bytes write_sparse();
 
-  LocoOptions options_;
+  Coding coding_;
   const Kernels* simd_ = nullptr;
   std::unique_ptr<Buffers> buffers_;
   std::vector<Selection::Place> tile_starts_;
-  ByteWriter out_;
+  ByteWriter per_tile_;  // The thresholds, or in a dense block the values.
   uint64_t dense_entries_ = 0;
 };
 
 // Throws kCorrupt. The bytes may come from anyone.
 class BlockReader {
  public:
-  explicit BlockReader(const LocoOptions& options) : options_(options) {}
-
-  void start(const Block& block, ByteView bytes);
+  void start(const Coding& coding, const Block& block, ByteView bytes);
   // Adds the next tile's values to `total`, or with null only checks them.
   void read(const Tile& tile, const float* theta, float* total);
   // For a replica's own message, in place of `read`: the threshold that the next tile was sent
@@ -44,10 +62,10 @@ class BlockReader {
   void finish() const;
 
  private:
-  LocoOptions options_;
+  Coding coding_;
   const Kernels* simd_ = nullptr;
   bool is_empty_ = true;
-  ByteReader per_tile_{{}, ""};  // The thresholds, or in a dense block the values.
+  ByteReader per_tile_{{}, ""};
   BlockCode code_;
   ReadCursor cursor_{};
   uint64_t largest_ = 0;  // The bits of the largest magnitude so far.

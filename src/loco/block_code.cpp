@@ -5,10 +5,6 @@
 namespace pulse::loco {
 namespace {
 
-// Samples about 12,000 entries, so that errors in the chances cost about a thousandth of a bit a
-// symbol. The stride is odd, so that the sample does not follow one column.
-size_t sample_stride(size_t count) { return count / 12'000 | 1; }
-
 uint32_t chance_from(uint32_t yes, uint32_t all) {
   const uint32_t chance = (2 * yes + 1) * (kCertain / 2) / (all + 1);
   return std::clamp<uint32_t>(chance, 1, kCertain - 1);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "base/bytes.h"
 #include "codec/lanes.h"
 #include "loco/replica.h"
@@ -32,6 +34,7 @@ constexpr uint32_t power_of_two_bits(int power) { return uint32_t(127 + power) <
 // With s under 2^50, and so sent values under 2^52, no sum or outer step can overflow.
 constexpr uint32_t kMoveLimit = power_of_two_bits(50);
 constexpr uint32_t kValueLimit = power_of_two_bits(52);
+constexpr uint32_t kLeastThreshold = power_of_two_bits(-100);
 // A threshold that no value reaches.
 constexpr uint32_t kUnreachable = power_of_two_bits(60);
 
@@ -42,6 +45,22 @@ constexpr unsigned kOctaveBits = 8;
 constexpr uint32_t kOctaves = 1 << kOctaveBits;
 constexpr size_t kLevels = 8;
 constexpr int32_t kLateChance = kCertain / 4 * 3;
+
+// The floor of a mean, as a share of the moves' floor. Both then cost about the same bytes.
+constexpr float kMeanFloorShare = 0.6F;
+
+// Odd numbers with no pattern, for the hash that rounds a mean.
+constexpr std::array<uint32_t, 3> kHashFactors{0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D};
+
+// What a LocoCoding stands for under a run's options. The first four are as in LocoOptions.
+struct Coding {
+  bool dense = false;
+  float gain = 1;
+  unsigned value_bits = 24;
+  float floor = 0;
+  bool floor_is_of_s = false;  // The floor multiplies the size of s, and not that of the move.
+  bool rounds_randomly = false;
+};
 
 // The low bits of an FP32 magnitude that are not sent.
 constexpr unsigned dropped_bits(unsigned value_bits) { return kMantissaBits + 1 - value_bits; }

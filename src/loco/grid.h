@@ -31,6 +31,11 @@ class Grid {
 
   [[nodiscard]] const std::vector<std::vector<LocoSlice>>& segments() const { return slices_; }
   [[nodiscard]] const std::vector<Block>& blocks(size_t segment) const { return blocks_[segment]; }
+  // The positions [first, second) that a segment takes in each of the state's arrays.
+  [[nodiscard]] std::pair<uint64_t, uint64_t> extent(size_t segment) const {
+    const Tile& last = blocks_[segment].back().back();
+    return {blocks_[segment][0][0].start, last.start + last.padded()};
+  }
 
  private:
   void add_tile(const LocoSlice& part) {

@@ -22,6 +22,8 @@ Kernels list_kernels() {
       .add_own = add_own,
       .add = add,
       .largest = largest,
+      .round_randomly = round_randomly,
+      .cast = cast,
       .step = step,
       .write_tile = write_tile,
       .read_tile = read_tile,

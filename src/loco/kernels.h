@@ -23,10 +23,17 @@ struct TileInput {
   bool is_bf16;  // Of the weights.
 };
 
+struct Squares {
+  float move;
+  float s;
+};
+
 struct OuterStep {
   float replicas;
   float lr;
   float momentum;
+  bool corrects;    // The mean is added to the last step's, so the momentum does not act again.
+  bool keeps_move;  // The weights stay as far from the new theta as they were from the old.
 };
 
 // A 16-bit number for each class, laid out for each kind of vector shuffle.
@@ -84,14 +91,18 @@ struct ReadCursor {
 };
 
 struct Kernels {
-  // The sum of squares of the move: theta, as the model's dtype holds it, less the weights.
-  float (*measure)(const TileInput& tile);
+  // The move is theta, as the model's dtype holds it, less the weights.
+  Squares (*measure)(const TileInput& tile);
   // These two split s = move + error into what is sent and what is kept. They return the bits of
   // the largest |s|, among which a NaN is larger than any number. `kept` may be the error.
   uint32_t (*select)(const Gate& gate, const TileInput& tile, Selection& out);
   uint32_t (*add_own)(const Gate& gate, const TileInput& tile, float* kept, float* total);
   void (*add)(const uint8_t* values, size_t count, float* total);
   uint32_t (*largest)(const uint8_t* values, size_t count);
+  // Takes each value up or down to one that the gate sends unchanged, with chances that keep its
+  // mean. Value i uses the random number `first + i`.
+  void (*round_randomly)(const Gate& gate, uint32_t first, size_t count, float* values);
+  void (*cast)(const float* theta, size_t count, bool is_bf16, uint8_t* weights);
   // Casts the new theta into `weights`, and leaves `total` zero.
   void (*step)(const OuterStep& step, size_t count, float* total, float* momentum, float* theta,
                bool is_bf16, uint8_t* weights);

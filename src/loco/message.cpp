@@ -19,14 +19,14 @@ uint64_t model_crc(std::span<const TensorInfo> tensors) {
   return codec::crc64(table.view());
 }
 
-uint64_t settings_crc(const LocoOptions& options, unsigned replicas) {
+uint64_t settings_crc(const Coding& coding, const LocoOptions& options, unsigned replicas) {
   ByteWriter fields;
   fields.varint(replicas);
-  fields.varint(options.dense ? 0 : options.value_bits);
-  for (const float field :
-       {options.gain, options.floor, options.outer_lr, options.outer_momentum}) {
+  fields.varint(coding.dense ? 0 : coding.value_bits);
+  for (const float field : {coding.gain, coding.floor, options.outer_lr, options.outer_momentum}) {
     fields.fixed(field);
   }
+  if (coding.rounds_randomly) fields.varint(1);
   return codec::crc64(fields.view());
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "base/bytes.h"
-#include "loco/replica.h"
+#include "loco/format.h"
 
 // The envelope of the blocks that one replica sends for one segment.
 namespace pulse::loco {
@@ -16,7 +15,7 @@ struct Header {
 };
 
 uint64_t model_crc(std::span<const TensorInfo> tensors);
-uint64_t settings_crc(const LocoOptions& options, unsigned replicas);
+uint64_t settings_crc(const Coding& coding, const LocoOptions& options, unsigned replicas);
 
 LocoMessage write_message(const Header& header, std::span<const LocoMessage> blocks);
 

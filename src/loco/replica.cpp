@@ -1,35 +1,19 @@
-#include <cfenv>
 #include <cmath>
 #include <set>
 
 #include "base/fail.h"
 #include "base/pages.h"
 #include "base/parallel.h"
-#include "codec/crc64.h"
-#include "loco/block.h"
+#include "codec/dense.h"
+#include "cuda/gpu.h"
+#include "loco/arithmetic.h"
 #include "loco/message.h"
-#include "pulse/patch.h"
+#include "patch/in_memory.h"
 #include "tensor/layout.h"
 
 namespace pulse {
 namespace loco {
 namespace {
-
-// A trainer that flushes denormals to zero would otherwise drift from one that does not. Threads
-// inherit the mode of the one that starts them.
-class StandardArithmetic {
- public:
-  StandardArithmetic() {
-    std::fegetenv(&callers_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  StandardArithmetic(const StandardArithmetic&) = delete;
-  StandardArithmetic& operator=(const StandardArithmetic&) = delete;
-  ~StandardArithmetic() { std::fesetenv(&callers_); }
-
- private:
-  std::fenv_t callers_{};
-};
 
 LocoOptions checked_options(LocoOptions options) {
   const auto require = [](bool holds, std::string_view name, std::string_view range, auto value) {
@@ -47,13 +31,29 @@ LocoOptions checked_options(LocoOptions options) {
     options.gain = INFINITY;
     options.value_bits = 24;
     options.floor = 0;
+    options.unbiased = false;
   }
   options.threads = std::min<unsigned>(thread_count(options.threads), kSegmentBlocks);
   return options;
 }
 
-size_t weight_bytes(const TensorInfo& tensor) { return dtype_bits(tensor.dtype) / 8; }
-uint64_t weight_count(const TensorInfo& tensor) { return tensor.bytes() / weight_bytes(tensor); }
+Coding coding_of(LocoContent content, const LocoOptions& options) {
+  // It leaves about a sixth of s, and costs about 3 bits a weight.
+  constexpr Coding kFlush{false, INFINITY, 2, 0.5F, true};
+  if (content == LocoContent::kFlush) return kFlush;
+  if (content == LocoContent::kMean) {
+    return {options.dense, INFINITY, options.value_bits, options.floor * kMeanFloorShare,
+            true,          true};
+  }
+  if (options.unbiased) return {false, INFINITY, options.value_bits, options.floor, true, true};
+  return {options.dense, options.gain, options.value_bits, options.floor};
+}
+
+uint32_t seed_of(uint64_t round) { return static_cast<uint32_t>(round * kHashFactors[0]); }
+
+uint64_t weight_count(const TensorInfo& tensor) {
+  return tensor.bytes() / (dtype_bits(tensor.dtype) / 8);
+}
 
 Grid grid_of(std::span<const TensorInfo> tensors) {
   Grid grid;
@@ -74,30 +74,6 @@ Grid grid_of(std::span<const TensorInfo> tensors) {
   return grid;
 }
 
-// The threshold as it is sent: the upper 16 bits of an FP32 number.
-uint32_t threshold_bits(float threshold, float squares, uint32_t weights) {
-  constexpr uint32_t kLeast = power_of_two_bits(-100);
-  if (squares == 0) return kUnreachable;  // A tile that has not moved keeps its error as it is.
-  const auto bits =
-      std::bit_cast<uint32_t>(threshold * std::sqrt(squares / static_cast<float>(weights)));
-  return std::clamp(bits & 0xFFFF0000, kLeast, kUnreachable);
-}
-
-ByteView float_bytes(const float* values, size_t count) {
-  return {reinterpret_cast<const uint8_t*>(values), count * sizeof(float)};
-}
-
-// One thread's buffers.
-struct ThreadScratch {
-  ThreadScratch(const LocoOptions& options, unsigned replicas)
-      : writer(options), readers(replicas, BlockReader(options)) {}
-
-  alignas(64) std::array<uint8_t, kTileWeights * sizeof(float)> padded_weights;
-  alignas(64) std::array<float, kTileWeights> total;
-  BlockWriter writer;
-  std::vector<BlockReader> readers;
-};
-
 template <typename Action>
 decltype(auto) about_message(size_t rank, const Action& action) {
   return with_context(fmt::format("the message of replica {}", rank), action);
@@ -106,264 +82,286 @@ decltype(auto) about_message(size_t rank, const Action& action) {
 }  // namespace
 }  // namespace loco
 
-using loco::Block;
-using loco::ThreadScratch;
-using loco::Tile;
-
-class LocoReplica::Impl {
- public:
-  Impl(std::vector<TensorInfo> tensors, const LocoOptions& options, unsigned rank,
-       unsigned replicas)
-      : tensors_(std::move(tensors)),
-        options_(loco::checked_options(options)),
-        rank_(rank),
-        replicas_(replicas),
-        grid_(loco::grid_of(tensors_)),
-        header_{loco::model_crc(tensors_), loco::settings_crc(options_, replicas)},
-        pages_(Pages::anonymous(3 * grid_.size() * sizeof(float))),
-        theta_(reinterpret_cast<float*>(pages_.bytes().data())),
-        momentum_(theta_ + grid_.size()),
-        error_(momentum_ + grid_.size()),
-        scratch_(options_.threads) {
+struct LocoReplica::Impl {
+  Impl(std::vector<TensorInfo> tensors, const LocoOptions& given, unsigned own_rank, unsigned count,
+       GpuPointer gpu_state)
+      : options(loco::checked_options(given)), rank(own_rank), replicas(count) {
     if (rank >= replicas) {
       fail(Code::kInvalidArgument, "there is no replica {} among {}", rank, replicas);
     }
-  }
-
-  [[nodiscard]] const loco::Grid& grid() const { return grid_; }
-
-  [[nodiscard]] LocoState state(size_t tensor) const {
-    if (tensor >= tensors_.size()) {
-      fail(Code::kInvalidArgument, "there is no tensor {} among {}", tensor, tensors_.size());
+    shape.grid = loco::grid_of(tensors);
+    model_crc = loco::model_crc(tensors);
+    shape.tensors = std::move(tensors);
+    if (gpu_state) {
+      state = {.gpu = gpu_state, .owner = gpu_state.gpu->shared_from_this()};
+      loco::test_gpu_arithmetic(*gpu_state.gpu);
+      arithmetic = loco::gpu_arithmetic(shape, gpu_state);
+    } else {
+      state.host = pages.emplace(Pages::anonymous(3 * third() * sizeof(float))).bytes().data();
+      arithmetic =
+          loco::host_arithmetic(shape, reinterpret_cast<float*>(state.host), options.threads);
     }
-    const uint64_t start = grid_.start(tensor);
-    const uint64_t count = loco::weight_count(tensors_[tensor]);
-    return {{theta_ + start, count}, {momentum_ + start, count}, {error_ + start, count}};
   }
 
-  [[nodiscard]] std::string digest() const {
-    std::vector<TensorView> views;
-    for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
-      const std::span<const float> theta = state(tensor).theta;
-      views.push_back({{tensors_[tensor].name, Dtype::kF32, tensors_[tensor].shape},
-                       loco::float_bytes(theta.data(), theta.size())});
-    }
-    return pulse::digest(views, {.threads = options_.threads});
+  [[nodiscard]] uint64_t third() const { return shape.grid.size(); }
+
+  [[nodiscard]] TensorMemory state_at(uint64_t first_float) const {
+    const uint64_t offset = first_float * sizeof(float);
+    if (state.gpu) return {.gpu = state.gpu + offset};
+    return {.host = state.host + offset};
   }
 
-  LocoMessage encode(uint64_t round, size_t segment, std::span<const ByteView> weights) {
-    check_weights(segment, weights);
-    const std::vector<Block>& blocks = grid_.blocks(segment);
-    std::vector<LocoMessage> coded(blocks.size());
-    std::vector<uint64_t> crcs(blocks.size());
-    for_each_block(segment, [&](ThreadScratch& scratch, size_t index) {
-      scratch.writer.start();
-      for (const Tile& tile : blocks[index]) {
-        const loco::TileInput input = input_of(scratch, segment, tile, weights[tile.slice].data());
-        const uint32_t threshold =
-            options_.floor == 0
-                ? 0
-                : loco::threshold_bits(options_.floor, simd_->measure(input), tile.weights);
-        check_move(segment, tile, scratch.writer.add(tile, gate_at(threshold), input));
-        crcs[index] = codec::crc64(loco::float_bytes(input.theta, tile.weights), crcs[index]);
-      }
-      coded[index] = scratch.writer.finish();
-    });
-
-    loco::Header header = header_of(round, segment, rank_);
-    for (size_t index = 0; index < blocks.size(); ++index) {
-      uint64_t bytes = 0;
-      for (const Tile& tile : blocks[index]) bytes += tile.weights * sizeof(float);
-      header.theta = codec::crc64_combine(header.theta, crcs[index], bytes);
-    }
-    return loco::write_message(header, coded);
-  }
-
-  void check(uint64_t round, size_t segment, std::span<const ByteView> messages) {
-    const std::vector<loco::OpenMessage> opened = open(round, segment, messages);
-    for_each_block(segment, [&](ThreadScratch& scratch, size_t index) {
-      const Block& block = grid_.blocks(segment)[index];
-      for (size_t rank = 0; rank < replicas_; ++rank) {
-        if (rank == rank_) continue;
-        loco::about_message(rank, [&] {
-          loco::BlockReader& reader = scratch.readers[rank];
-          reader.start(block, opened[rank].blocks[index]);
-          for (const Tile& tile : block) reader.read(tile, theta_ + tile.start, nullptr);
-          reader.finish();
-        });
-      }
-    });
-  }
-
-  void apply(uint64_t round, size_t segment, std::span<const ByteView> messages,
-             std::span<const MutableByteView> weights) {
-    check_weights(segment, weights);
-    const std::vector<loco::OpenMessage> opened = open(round, segment, messages);
-    for_each_block(segment, [&](ThreadScratch& scratch, size_t index) {
-      const Block& block = grid_.blocks(segment)[index];
-      for (size_t rank = 0; rank < replicas_; ++rank) {
-        scratch.readers[rank].start(block, opened[rank].blocks[index]);
-      }
-      scratch.total.fill(0);
-      for (const Tile& tile : block) apply_tile(scratch, segment, tile, weights[tile.slice].data());
-    });
-  }
-
- private:
-  // This replica's own values are worked out again, which costs less than decoding them, and lets
-  // the error buffer stay as it was until every message has passed.
-  void apply_tile(ThreadScratch& scratch, size_t segment, const Tile& tile, uint8_t* slice) {
-    const loco::TileInput input = input_of(scratch, segment, tile, slice);
-    float* theta = theta_ + tile.start;
-    float* total = scratch.total.data();
-    for (size_t rank = 0; rank < replicas_; ++rank) {
-      if (rank == rank_) {
-        const loco::Gate gate = gate_at(scratch.readers[rank].next_threshold());
-        check_move(segment, tile, simd_->add_own(gate, input, error_ + tile.start, total));
-      } else {
-        scratch.readers[rank].read(tile, theta, total);
-      }
-    }
-    // Padding must stay zero, whatever a message says of it.
-    std::fill(total + tile.weights, total + tile.padded(), 0.0F);
-    const size_t weight_bytes = loco::weight_bytes(tensor_of(segment, tile));
-    uint8_t* weights = slice + tile.in_slice * weight_bytes;
-    const bool is_short = tile.weights != tile.padded();
-    simd_->step({static_cast<float>(replicas_), options_.outer_lr, options_.outer_momentum},
-                tile.padded(), total, momentum_ + tile.start, theta, input.is_bf16,
-                is_short ? scratch.padded_weights.data() : weights);
-    if (is_short) std::copy_n(scratch.padded_weights.data(), tile.weights * weight_bytes, weights);
-  }
-
-  // The model's weights have no padding, so a tile that needs some is copied.
-  loco::TileInput input_of(ThreadScratch& scratch, size_t segment, const Tile& tile,
-                           const uint8_t* slice) {
-    const TensorInfo& tensor = tensor_of(segment, tile);
-    const size_t weight_bytes = loco::weight_bytes(tensor);
-    const uint8_t* weights = slice + tile.in_slice * weight_bytes;
-    if (tile.weights != tile.padded()) {
-      uint8_t* copy = scratch.padded_weights.data();
-      std::fill(std::copy_n(weights, tile.weights * weight_bytes, copy),
-                copy + tile.padded() * weight_bytes, 0);
-      weights = copy;
-    }
-    return {theta_ + tile.start, weights, error_ + tile.start, tile.padded(),
-            tensor.dtype == Dtype::kBF16};
-  }
-
-  [[nodiscard]] loco::Gate gate_at(uint32_t threshold) const {
-    return {options_.gain, threshold, options_.value_bits};
-  }
-
-  void check_move(size_t segment, const Tile& tile, uint32_t largest) const {
-    if (largest < loco::kMoveLimit) return;
-    const auto worst = std::bit_cast<float>(largest);
-    fail(Code::kInvalidArgument, "{} {}: training has diverged",
-         quote(tensor_of(segment, tile).name),
-         std::isfinite(worst) ? fmt::format("has moved by {:g}", worst)
-                              : "holds a NaN or an infinity");
-  }
-
-  [[nodiscard]] std::vector<loco::OpenMessage> open(uint64_t round, size_t segment,
-                                                    std::span<const ByteView> messages) const {
+  // The pieces of a segment's theta and momentum, in the order in which they are packed.
+  void for_each_shared_chunk(size_t segment,
+                             const std::function<void(const TensorMemory&, size_t)>& action) const {
+    constexpr uint64_t kChunkFloats = codec::kChunkBytes / sizeof(float);
     check_segment(segment);
-    if (messages.size() != replicas_) {
-      fail(Code::kInvalidArgument, "there are {} messages for {} replicas", messages.size(),
-           replicas_);
+    const auto [begin, end] = shape.grid.extent(segment);
+    for (const uint64_t array : {uint64_t{0}, third()}) {
+      for (uint64_t first = begin; first < end; first += kChunkFloats) {
+        action(state_at(array + first), std::min(kChunkFloats, end - first) * sizeof(float));
+      }
     }
-    std::vector<loco::OpenMessage> opened(replicas_);
-    parallel_for(replicas_, options_.threads, [&](unsigned, size_t rank) {
-      opened[rank] = loco::about_message(rank, [&] {
-        return loco::open_message(messages[rank], header_of(round, segment, rank),
-                                  grid_.blocks(segment).size());
+  }
+
+  [[nodiscard]] loco::Header header_of(uint64_t round, size_t segment, size_t sender,
+                                       LocoContent content) const {
+    return {model_crc, loco::settings_crc(loco::coding_of(content, options), options, replicas),
+            round, segment, sender};
+  }
+
+  [[nodiscard]] loco::OpenMessage open(uint64_t round, size_t segment, size_t sender,
+                                       const LocoInput& message) const {
+    check_segment(segment);
+    return loco::open_message(message.bytes, header_of(round, segment, sender, message.content),
+                              shape.grid.blocks(segment).size());
+  }
+
+  [[nodiscard]] loco::Input input_of(uint64_t round, size_t segment,
+                                     const LocoInput& message) const {
+    return {loco::coding_of(message.content, options), open(round, segment, 0, message).blocks};
+  }
+
+  // By rank, without those that are left out.
+  [[nodiscard]] std::vector<std::pair<size_t, loco::Input>> inputs_of(
+      uint64_t round, size_t segment, std::span<const ByteView> messages,
+      LocoContent content) const {
+    if (messages.size() != replicas) {
+      fail(Code::kInvalidArgument, "there are {} messages for {} replicas", messages.size(),
+           replicas);
+    }
+    std::vector<size_t> senders;
+    for (size_t sender = 0; sender < replicas; ++sender) {
+      if (!messages[sender].empty()) senders.push_back(sender);
+    }
+    if (senders.empty()) fail(Code::kInvalidArgument, "every message is left out");
+    std::vector<loco::OpenMessage> opened(senders.size());
+    parallel_for(senders.size(), options.threads, [&](unsigned, size_t i) {
+      opened[i] = loco::about_message(senders[i], [&] {
+        return open(round, segment, senders[i], {content, messages[senders[i]]});
       });
     });
-    for (size_t rank = 0; rank < replicas_; ++rank) {
-      if (opened[rank].theta == opened[rank_].theta) continue;
-      fail(Code::kWrongBase, "replicas {} and {} started round {} from different weights",
-           std::min<size_t>(rank, rank_), std::max<size_t>(rank, rank_), round);
+    std::vector<std::pair<size_t, loco::Input>> inputs;
+    for (size_t i = 0; i < senders.size(); ++i) {
+      if (opened[i].theta != opened[0].theta) {
+        fail(Code::kWrongBase, "replicas {} and {} started round {} from different weights",
+             senders[0], senders[i], round);
+      }
+      inputs.emplace_back(senders[i], loco::Input{loco::coding_of(content, options),
+                                                  opened[i].blocks, senders[i] == rank});
     }
-    return opened;
-  }
-
-  void for_each_block(size_t segment, const std::function<void(ThreadScratch&, size_t)>& action) {
-    const loco::StandardArithmetic arithmetic;
-    simd_ = &loco::kernels();
-    parallel_for(grid_.blocks(segment).size(), options_.threads,
-                 [&](unsigned worker, size_t index) {
-                   if (!scratch_[worker])
-                     scratch_[worker] = std::make_unique<ThreadScratch>(options_, replicas_);
-                   action(*scratch_[worker], index);
-                 });
+    return inputs;
   }
 
   void check_segment(size_t segment) const {
-    if (segment >= grid_.segments().size()) {
+    if (segment >= shape.grid.segments().size()) {
       fail(Code::kInvalidArgument, "there is no segment {} among {}", segment,
-           grid_.segments().size());
+           shape.grid.segments().size());
     }
   }
 
-  template <typename View>
-  void check_weights(size_t segment, std::span<const View> weights) const {
+  void check_weights(size_t segment, const LiveModel& weights) const {
     check_segment(segment);
-    const std::vector<LocoSlice>& slices = grid_.segments()[segment];
-    const auto fits = [&](const LocoSlice& slice, const View& view) {
-      return view.size() == (slice.end - slice.begin) * loco::weight_bytes(tensors_[slice.tensor]);
+    const auto fits = [&](const LocoSlice& slice) {
+      return weights.tensors()[slice.tensor].info == shape.tensors[slice.tensor];
     };
-    if (!std::equal(slices.begin(), slices.end(), weights.begin(), weights.end(), fits)) {
-      fail(Code::kInvalidArgument, "the weights given are not the slices of segment {}", segment);
+    if (weights.tensors().size() != shape.tensors.size() ||
+        !std::ranges::all_of(shape.grid.segments()[segment], fits)) {
+      fail(Code::kInvalidArgument, "the weights given are not the replica's tensors");
     }
   }
 
-  [[nodiscard]] const TensorInfo& tensor_of(size_t segment, const Tile& tile) const {
-    return tensors_[grid_.segments()[segment][tile.slice].tensor];
-  }
-
-  [[nodiscard]] loco::Header header_of(uint64_t round, size_t segment, size_t rank) const {
-    return {header_.model, header_.settings, round, segment, rank};
-  }
-
-  const std::vector<TensorInfo> tensors_;
-  const LocoOptions options_;
-  const unsigned rank_;
-  const unsigned replicas_;
-  const loco::Grid grid_;
-  const loco::Header header_;
-  const Pages pages_;
-  float* const theta_;
-  float* const momentum_;
-  float* const error_;
-  const loco::Kernels* simd_ = nullptr;
-  std::vector<std::unique_ptr<ThreadScratch>> scratch_;
+  const LocoOptions options;
+  const unsigned rank;
+  const unsigned replicas;
+  loco::Shape shape;
+  uint64_t model_crc = 0;
+  std::optional<Pages> pages;
+  TensorMemory state;
+  std::unique_ptr<loco::Arithmetic> arithmetic;
 };
 
 LocoReplica::LocoReplica(std::vector<TensorInfo> tensors, const LocoOptions& options, unsigned rank,
-                         unsigned replicas)
-    : impl_(std::make_unique<Impl>(std::move(tensors), options, rank, replicas)) {}
+                         unsigned replicas, GpuPointer gpu_state)
+    : impl_(std::make_unique<Impl>(std::move(tensors), options, rank, replicas, gpu_state)) {}
 LocoReplica::LocoReplica(LocoReplica&&) noexcept = default;
 LocoReplica& LocoReplica::operator=(LocoReplica&&) noexcept = default;
 LocoReplica::~LocoReplica() = default;
 
+uint64_t LocoReplica::state_floats(std::span<const TensorInfo> tensors) {
+  return 3 * loco::grid_of(tensors).size();
+}
+
+uint64_t LocoReplica::state_start(size_t tensor) const {
+  const size_t tensors = impl_->shape.tensors.size();
+  if (tensor >= tensors) {
+    fail(Code::kInvalidArgument, "there is no tensor {} among {}", tensor, tensors);
+  }
+  return impl_->shape.grid.start(tensor);
+}
+
+LocoState LocoReplica::state(size_t tensor) {
+  if (impl_->state.gpu) fail(Code::kInvalidArgument, "the state is on a GPU");
+  float* theta = reinterpret_cast<float*>(impl_->state.host) + state_start(tensor);
+  const uint64_t count = loco::weight_count(impl_->shape.tensors[tensor]);
+  return {{theta, count}, {theta + impl_->third(), count}, {theta + 2 * impl_->third(), count}};
+}
+
 const std::vector<std::vector<LocoSlice>>& LocoReplica::segments() const {
-  return impl_->grid().segments();
+  return impl_->shape.grid.segments();
 }
 
-LocoState LocoReplica::state(size_t tensor) { return impl_->state(tensor); }
-
-std::string LocoReplica::digest() const { return impl_->digest(); }
-
-LocoMessage LocoReplica::encode(uint64_t round, size_t segment, std::span<const ByteView> weights) {
-  return impl_->encode(round, segment, weights);
+uint64_t LocoReplica::weights() const {
+  uint64_t count = 0;
+  for (const TensorInfo& tensor : impl_->shape.tensors) count += loco::weight_count(tensor);
+  return count;
 }
 
-void LocoReplica::check(uint64_t round, size_t segment, std::span<const ByteView> messages) {
-  impl_->check(round, segment, messages);
+std::string LocoReplica::digest() const {
+  std::vector<LiveTensor> theta;
+  for (const TensorInfo& tensor : impl_->shape.tensors) {
+    theta.push_back(
+        {{tensor.name, Dtype::kF32, tensor.shape}, impl_->state_at(state_start(theta.size()))});
+  }
+  return pulse::digest(LiveModel(std::move(theta)), {.threads = impl_->options.threads});
+}
+
+std::string LocoReplica::shared_checksum() const {
+  const LiveTensor both{{"shared", Dtype::kF32, {2 * impl_->third()}}, impl_->state_at(0)};
+  return pulse::digest(LiveModel(std::vector{both}), {.threads = impl_->options.threads})
+      .substr(0, 16);
+}
+
+Bytes LocoReplica::pack(size_t segment) const {
+  codec::DenseWriter writer;
+  Bytes scratch(codec::kChunkBytes);
+  ByteWriter out;
+  impl_->for_each_shared_chunk(segment, [&](const TensorMemory& chunk, size_t bytes) {
+    out.sized(writer.pack(Dtype::kF32, read_memory(chunk, 0, {scratch.data(), bytes})));
+  });
+  return out.take();
+}
+
+void LocoReplica::unpack(size_t segment, ByteView packed) {
+  codec::DenseReader reader;
+  Bytes scratch(codec::kChunkBytes);
+  ByteReader in(packed, "a copy of LoCo's shared state");
+  impl_->for_each_shared_chunk(segment, [&](const TensorMemory& chunk, size_t bytes) {
+    const MutableByteView out(chunk.gpu ? scratch.data() : chunk.host, bytes);
+    reader.unpack(Dtype::kF32, in.sized(), out);
+    if (chunk.gpu) chunk.gpu.gpu->write(chunk.gpu, out);
+  });
+  in.expect_end();
+}
+
+LocoMessage LocoReplica::encode(uint64_t round, size_t segment, const LiveModel& weights,
+                                LocoContent content) {
+  impl_->check_weights(segment, weights);
+  const loco::Encoded found = impl_->arithmetic->encode(
+      segment, loco::coding_of(content, impl_->options), loco::seed_of(round), weights);
+  if (found.largest >= loco::kMoveLimit) {
+    const auto worst = std::bit_cast<float>(found.largest);
+    return {.divergence = fmt::format("{} {}", quote(impl_->shape.tensors[found.tensor].name),
+                                      std::isfinite(worst) ? fmt::format("has moved by {:g}", worst)
+                                                           : "holds a NaN or an infinity")};
+  }
+  loco::Header header = impl_->header_of(round, segment, impl_->rank, content);
+  header.theta = found.theta_crc;
+  LocoMessage message = loco::write_message(header, found.blocks);
+  message.squares = found.squares;
+  return message;
+}
+
+void LocoReplica::restart(const LiveModel& weights) {
+  for (size_t segment = 0; segment < segments().size(); ++segment) {
+    impl_->check_weights(segment, weights);
+    impl_->arithmetic->restart(segment, weights);
+  }
+}
+
+void LocoReplica::check(uint64_t round, size_t segment, std::span<const ByteView> messages,
+                        LocoContent content) {
+  for (const auto& sent : impl_->inputs_of(round, segment, messages, content)) {
+    if (sent.second.is_own) continue;
+    loco::about_message(sent.first, [&] { impl_->arithmetic->check(segment, sent.second); });
+  }
 }
 
 void LocoReplica::apply(uint64_t round, size_t segment, std::span<const ByteView> messages,
-                        std::span<const MutableByteView> weights) {
-  impl_->apply(round, segment, messages, weights);
+                        const LiveModel& weights, LocoContent content) {
+  impl_->check_weights(segment, weights);
+  std::vector<loco::Input> inputs;
+  bool empties_error = false;
+  for (auto& sent : impl_->inputs_of(round, segment, messages, content)) {
+    if (sent.second.coding.rounds_randomly)
+      empties_error |= std::exchange(sent.second.is_own, false);
+    inputs.push_back(std::move(sent.second));
+  }
+  const LocoOptions& options = impl_->options;
+  impl_->arithmetic->step(segment, inputs,
+                          {static_cast<float>(inputs.size()), options.outer_lr,
+                           options.outer_momentum, content == LocoContent::kFlush, false},
+                          weights);
+  if (empties_error) impl_->arithmetic->restart(segment, weights);
+}
+
+void LocoReplica::commit(size_t segment, const LiveModel& weights, LocoContent content) {
+  impl_->check_weights(segment, weights);
+  const loco::Coding coding = loco::coding_of(content, impl_->options);
+  if (coding.rounds_randomly) return impl_->arithmetic->restart(segment, weights);
+  impl_->arithmetic->commit(segment, coding, weights);
+}
+
+void LocoReplica::take_back(uint64_t round, size_t segment, const LocoInput& message) {
+  impl_->arithmetic->take_back(segment, impl_->input_of(round, segment, message));
+}
+
+void LocoReplica::check_one(uint64_t round, size_t segment, const LocoInput& message) {
+  impl_->arithmetic->check(segment, impl_->input_of(round, segment, message));
+}
+
+Bytes LocoReplica::merge(uint64_t round, size_t segment, std::span<const LocoInput> messages,
+                         LocoContent content) {
+  if (messages.empty()) fail(Code::kInvalidArgument, "there is no message to merge");
+  std::vector<loco::Input> inputs;
+  for (const LocoInput& message : messages) {
+    inputs.push_back(impl_->input_of(round, segment, message));
+  }
+  return loco::write_message(
+             impl_->header_of(round, segment, 0, content),
+             impl_->arithmetic->merge(segment, inputs, loco::coding_of(content, impl_->options),
+                                      loco::seed_of(round)))
+      .bytes;
+}
+
+void LocoReplica::step(uint64_t round, size_t segment, const LocoInput& mean,
+                       const LiveModel& weights) {
+  impl_->check_weights(segment, weights);
+  const loco::Input input = impl_->input_of(round, segment, mean);
+  impl_->arithmetic->step(segment, {&input, 1},
+                          {1, impl_->options.outer_lr, impl_->options.outer_momentum,
+                           mean.content == LocoContent::kFlush, true},
+                          weights);
 }
 
 }  // namespace pulse

@@ -162,3 +162,10 @@ def test_the_printed_commands_work_and_store_what_was_projected(pulse, tmp_path)
         path.stat().st_size for path in (tmp_path / "STREAM/data").rglob("*") if path.is_file()
     )
     assert stored == pytest.approx(ours["storage_bytes"], rel=0.002)
+
+
+def test_a_plan_for_rounds_of_loco(pulse):
+    plan = pulse.json("plan", *words(SEVEN_B | {"--sparsity": None}), "--loco", "--threads", 1)
+    assert 0.5 < plan["sparsity"] < 0.9
+    assert plan["loco"]["upload_bytes"] == 28e9 / 40
+    assert plan["loco"]["link_seconds"] == pytest.approx(8 * (28e9 / 40 + 28e9 / 30) / 400e6)

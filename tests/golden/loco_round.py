@@ -1,5 +1,6 @@
 """Two replicas of a tiny model, whose steps give the same bits on every machine."""
 
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 import pulse_rl
 from golden.checkpoints import noise
-from pulse_rl._loco.rounds import Rounds
+from pulse_rl._loco.group_rounds import GroupRounds
 
 MODES = ("tuned", "paper", "dense")
 SYNC_EVERY = 2
@@ -32,11 +33,13 @@ class Replica:
         )
 
     def run(self, steps):
-        with self.loco:
+        """It leaves the block by an exception, so that nothing is flushed."""
+        with suppress(InterruptedError), self.loco:
             for step in steps:
                 for name, weight in self.model.items():
                     weight.grad = _values(f"{name} {self._rank} {step}", weight, 2**-13)
                 self._optimizer.step()
+            raise InterruptedError
 
     def digests(self):
         weights = pulse_rl.digest(self.model.state_dict())
@@ -44,16 +47,16 @@ class Replica:
 
     def finish_round(self, sending=None):
         """Returns this rank's own message. `sending` goes in its place, if it is given."""
-        encode, made = Rounds._encode, []
+        encode, made = GroupRounds._encode, []
 
-        def encode_and_swap(rounds, number):
-            (part,), entries = encode(rounds, number)
-            made.append(part.tobytes())
-            return [
-                part if sending is None else np.frombuffer(bytearray(sending), np.uint8)
-            ], entries
+        def encode_and_swap(rounds, *arguments):
+            own = encode(rounds, *arguments)
+            made.extend(part.tobytes() for part in own.parts)
+            if sending is None:
+                return own
+            return own._replace(parts=[np.frombuffer(bytearray(sending), np.uint8)])
 
-        with mock.patch.object(Rounds, "_encode", encode_and_swap):
+        with mock.patch.object(GroupRounds, "_encode", encode_and_swap):
             self.run([SAVED_STEP])
         (message,) = made
         return message

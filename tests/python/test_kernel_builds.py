@@ -16,6 +16,9 @@ KERNELS = {
     "copy_bytes",
     "scatter_changes",
     "take_crc",
+    "loco_tiles",
+    "loco_write",
+    "loco_read",
 }
 
 

@@ -17,12 +17,15 @@ void run(void* launch) {
   kKernel(*static_cast<Launch*>(launch));
 }
 
-constexpr std::array<Kernel, 6> kKernels{{{"scan_chunks", run<scan_chunks>, kSectionThreads},
+constexpr std::array<Kernel, 9> kKernels{{{"scan_chunks", run<scan_chunks>, kSectionThreads},
                                           {"count_members", run<count_members>, kSectionThreads},
                                           {"take_steps", run<take_steps>, kSectionThreads},
                                           {"copy_bytes", run<copy_bytes>, kWriteThreads},
                                           {"scatter_changes", run<scatter_changes>, kWriteThreads},
-                                          {"take_crc", run<take_crc>, kCrcThreads}}};
+                                          {"take_crc", run<take_crc>, kCrcThreads},
+                                          {"loco_tiles", run<loco_tiles>, kLocoThreads},
+                                          {"loco_write", run<loco_write>, kLocoThreads},
+                                          {"loco_read", run<loco_read>, kLocoThreads}}};
 
 }  // namespace
 

@@ -25,8 +25,8 @@ using Registers = std::array<void*, 5>;
 struct Barrier {
   uint32_t waiting = 0;
   uint32_t round = 0;
-  int votes = 0;
-  int result = 0;
+  uint32_t votes = 0;
+  uint32_t result = 0;
 };
 
 struct Fiber {
@@ -82,11 +82,12 @@ void make_fibers() {
   }
 }
 
-int wait_at(Barrier& barrier, uint32_t threads, bool vote) {
+// Returns the sum of all the votes.
+uint32_t wait_at(Barrier& barrier, uint32_t threads, uint32_t vote) {
   Fiber& self = fibers[threadIdx.x];
   self.barrier = &barrier;
   self.round = barrier.round;
-  barrier.votes += vote ? 1 : 0;
+  barrier.votes += vote;
   if (++barrier.waiting == threads) barrier = {0, barrier.round + 1, 0, barrier.votes};
   switch_to(scheduler, self.registers);
   return barrier.result;
@@ -94,12 +95,19 @@ int wait_at(Barrier& barrier, uint32_t threads, bool vote) {
 
 }  // namespace
 
-int block_barrier(bool vote) { return wait_at(whole_block, block_threads, vote); }
+int block_barrier(bool vote) {
+  return static_cast<int>(wait_at(whole_block, block_threads, vote ? 1 : 0));
+}
+
+uint32_t vote_in_warp(bool vote) {
+  return wait_at(warps[threadIdx.x / kWarpThreads], kWarpThreads,
+                 vote ? 1U << threadIdx.x % kWarpThreads : 0);
+}
 
 uint64_t exchange_in_warp(uint64_t value, uint32_t from_thread) {
   auto& values = offered[fibers[threadIdx.x].exchanges++ % 2];
   values[threadIdx.x] = value;
-  wait_at(warps[threadIdx.x / kWarpThreads], kWarpThreads, false);
+  wait_at(warps[threadIdx.x / kWarpThreads], kWarpThreads, 0);
   return values[from_thread];
 }
 

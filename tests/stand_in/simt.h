@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -24,6 +26,8 @@ void run_block(Index block, uint32_t threads, void (*kernel)(void*), void* argum
 // Returns how many threads voted.
 int block_barrier(bool vote);
 uint64_t exchange_in_warp(uint64_t value, uint32_t from_thread);
+// A bit for each thread of the warp that voted.
+uint32_t vote_in_warp(bool vote);
 
 }  // namespace simt
 
@@ -54,6 +58,22 @@ inline uint32_t __shfl_up_sync(uint32_t /*mask*/, uint32_t value, uint32_t reach
 inline uint64_t __shfl_xor_sync(uint32_t /*mask*/, uint64_t value, uint32_t bits) {
   return simt::exchange_in_warp(value, threadIdx.x ^ bits);
 }
+
+inline uint32_t __ballot_sync(uint32_t /*mask*/, bool vote) { return simt::vote_in_warp(vote); }
+
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+
+// A GPU gives every NaN these bits, whatever its operands were. Nothing is fused with the result.
+inline float simt_rounded(float value) {
+  const volatile float kept = std::isnan(value) ? __uint_as_float(0x7FFFFFFF) : value;
+  return kept;
+}
+inline float __fadd_rn(float left, float right) { return simt_rounded(left + right); }
+inline float __fsub_rn(float left, float right) { return simt_rounded(left - right); }
+inline float __fmul_rn(float left, float right) { return simt_rounded(left * right); }
+inline float __fdiv_rn(float left, float right) { return simt_rounded(left / right); }
+inline float __fsqrt_rn(float value) { return simt_rounded(std::sqrt(value)); }
 
 inline uint32_t atomicAdd(uint32_t* sum, uint32_t value) { return (*sum += value) - value; }
 

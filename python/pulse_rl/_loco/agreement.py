@@ -39,9 +39,23 @@ def same_start(notes: dict[int, Any]) -> None:
             raise WrongBaseError(f"{ranks} hold different outer momenta, from different runs")
 
 
-def moved_alike(notes: dict[int, Any]) -> bool:
-    """Whether every rank's weights are those of its peers."""
-    return all(ours["weights"] == theirs["weights"] for _, ours, theirs in _peer_pairs(notes))
+def refuse_identical_moves(notes: dict[int, Any]) -> None:
+    """A note's weights are None if that rank has not moved, or has already been compared."""
+    pairs = [pair for _, *pair in _peer_pairs(notes) if pair[0] is not pair[1]]
+    if pairs and all(ours["weights"] and ours["weights"] == its["weights"] for ours, its in pairs):
+        raise InvalidArgumentError(
+            "LoCo's replicas took identical steps: either they see the same data, or DDP sends "
+            "every gradient between them, as it does under transformers' and TRL's trainers. For "
+            "those, make each job a site with pulse_rl.integrations.loco.LoCoCallback"
+        )
+
+
+def refuse_divergence_of_all(notes: dict[int, Any]) -> None:
+    for note in notes.values():
+        if all(other["divergence"] for other in notes.values() if other["shard"] == note["shard"]):
+            raise InvalidArgumentError(
+                f"{note['divergence']}, and no replica is healthy: training has diverged"
+            )
 
 
 def same_end(notes: dict[int, Any]) -> None:

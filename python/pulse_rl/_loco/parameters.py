@@ -1,8 +1,8 @@
-"""This rank's share of a model's parameters, as bytes on the host."""
+"""This rank's share of a model's parameters."""
 
 import hashlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
@@ -12,16 +12,21 @@ import torch.distributed as dist
 
 from pulse_rl import _core
 from pulse_rl._arrays import is_distributed_tensor, wrap
-from pulse_rl._arrays.array import Array, HostBytes, Memory
-from pulse_rl._arrays.copy_buffer import CopyBuffer
-from pulse_rl._arrays.torch_array import memory_identity
+from pulse_rl._arrays.array import Array
+from pulse_rl._arrays.bound import BoundArrays, checksums
+from pulse_rl._arrays.devices import Gpus, wait_for
+from pulse_rl._arrays.torch_array import as_lanes, memory_identity
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
-from pulse_rl._loco.state import digest_of
 
-Slice = tuple[int, int, int]  # A tensor, and a range of its elements.
+# Saved states hold checksums that are made of pieces of this size.
+_PIECE_BYTES = 64 << 20
 
-# A round works on one segment of the weights at a time, so that buffers stay small.
-_SEGMENT_BYTES = 4 * _core.LOCO_WINDOW_WEIGHTS
+
+class _NoGpus(Gpus):
+    """Makes a GPU's tensors cross to the host, as any other device's do."""
+
+    def open(self, ordinal: int) -> None:
+        return None
 
 
 def meshes_of(model: object) -> list[Any]:
@@ -33,9 +38,18 @@ def meshes_of(model: object) -> list[Any]:
 
 
 class Parameters:
-    """Those that require a gradient are trained. Tied ones count once, under their first name."""
+    """Those that require a gradient are trained. Tied ones count once, under their first name.
 
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, threads: int):
+    A round works on the trained ones that `takes_part` accepts, whose `infos` this has.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        threads: int,
+        takes_part: Callable[[torch.nn.Parameter], bool] = lambda _: True,
+    ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise InvalidArgumentError(f"model must be a torch.nn.Module, not {type(model)}")
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -43,13 +57,14 @@ class Parameters:
         self._model = model
         self._optimizer = optimizer
         self._threads = threads
-        self._buffer = CopyBuffer(_SEGMENT_BYTES)
+        self.gpus = Gpus()
         named = dict(model.named_parameters())
         self._known = list(named.values())
         self._frozen = {name: p for name, p in named.items() if not p.requires_grad}
-        self._trained = _untied({name: p for name, p in named.items() if p.requires_grad})
-        if not any(parameter.numel() for parameter in self._trained.values()):
+        self.trained = _untied({name: p for name, p in named.items() if p.requires_grad})
+        if not any(parameter.numel() for parameter in self.trained.values()):
             raise InvalidArgumentError("the model has no parameter that requires a gradient")
+        self._in_rounds = {name: p for name, p in self.trained.items() if takes_part(p)}
         self.infos = [array.info for array in self._wrapped()]
         self.check_unchanged()
 
@@ -57,8 +72,12 @@ class Parameters:
         """The same on every rank, whichever shard it holds."""
         return {
             name: _description(parameter) + (" frozen" if name in self._frozen else "")
-            for name, parameter in {**self._trained, **self._frozen}.items()
+            for name, parameter in {**self.trained, **self._frozen}.items()
         }
+
+    def describe_whole(self) -> dict[str, str]:
+        """The same however the model is sharded."""
+        return {name: _description_of_whole(parameter) for name, parameter in self.trained.items()}
 
     def refuse_ddp_over(self, peers: set[int]) -> None:
         for module in self._model.modules() if len(peers) > 1 else ():
@@ -70,7 +89,7 @@ class Parameters:
                 )
 
     def check_unchanged(self) -> list[Array]:
-        """Returns the trained parameters, wherever they now lie."""
+        """Returns those that a round works on, wherever they now lie."""
         known = set(map(id, self._known))
         if any(id(p) not in known for g in self._optimizer.param_groups for p in g["params"]):
             raise InvalidArgumentError(
@@ -88,67 +107,61 @@ class Parameters:
                 raise InvalidArgumentError(f"{info} has become {array.info} since LoCo was made")
         return arrays
 
+    def gpu(self) -> tuple[_core.Gpu, torch.device] | None:
+        """The GPU that holds all of them, if there is one and the kernels run there."""
+        arrays = self._wrapped()
+        devices = {device for array in arrays for device in array.devices()}
+        if len(devices) != 1 or any(array.gpu_memory(self.gpus) is None for array in arrays):
+            return None
+        gpu = arrays[0].gpu(self.gpus)
+        return None if gpu is None else (gpu, devices.pop())
+
     @contextmanager
-    def segment(
-        self, arrays: Sequence[Array], slices: Sequence[Slice], writing: bool = False
-    ) -> Iterator[list[Memory]]:
-        """The bytes of each slice: in place if the host has them, or else in a fixed buffer."""
-        views: list[Memory] = []
-        copies: list[tuple[Array, int, HostBytes]] = []
-        used = 0
-        for tensor, begin, end in slices:
-            array = arrays[tensor]
-            first, last = begin * array.lane_bytes, end * array.lane_bytes
-            if (memory := array.memory()) is not None:
-                views.append(memory[first:last])
-                continue
-            copy = self._buffer.buffer_for(array)[used : used + last - first]
-            used += 4 * (end - begin)
-            array.read(first, copy)
-            views.append(copy)
-            copies.append((array, first, copy))
-        yield views
-        for array, first, copy in copies if writing else ():
-            array.write(first, copy)
+    def bound(self, on_gpu: bool) -> Iterator[_core.Model]:
+        """For C++, once their devices have finished with them."""
+        arrays = BoundArrays(self.check_unchanged(), self.gpus if on_gpu else _NoGpus())
+        wait_for(arrays.devices)
+        yield arrays.native
 
     def mark_written(self) -> None:
         """Drops copies of the old values, and lets autograd refuse a graph built on them."""
         _reshard(self._model)
-        torch.autograd.graph.increment_version(list(self._trained.values()))
+        torch.autograd.graph.increment_version(list(self.trained.values()))
 
-    def read_as_f32(self, outputs: Sequence[HostBytes]) -> None:
-        for (name, parameter), out in zip(self._trained.items(), outputs, strict=True):
-            array = wrap(name, _local(parameter), "F32")
-            # In pieces, since a device casts in its own memory.
-            for first in range(0, len(out), _SEGMENT_BYTES):
-                array.read(first, out[first : first + _SEGMENT_BYTES])
+    def forget_optimizer_state(self) -> None:
+        """After a NaN or a huge gradient, its moments would spoil every later step."""
+        self._optimizer.state.clear()
+
+    @torch.no_grad()
+    def copy_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.check_unchanged()
+        for name, parameter in self._in_rounds.items():
+            tensors[name].copy_(local_part(parameter))
 
     def checksums(self) -> dict[str, str]:
-        return {array.info.name: self._checksum(array) for array in self.check_unchanged()}
+        self.check_unchanged()
+        return {name: self._checksum(name, parameter) for name, parameter in self.trained.items()}
 
     def frozen_checksums(self) -> dict[str, str]:
-        checksums = {}
+        found = {}
         for name, parameter in self._frozen.items():
             # A quantised or offloaded tensor may have no bytes to read.
             with suppress(UnsupportedError, InvalidArgumentError):
-                checksums[name] = self._checksum(wrap(name, _local(parameter)))
-        return checksums
+                found[name] = self._checksum(name, parameter)
+        return found
 
-    def _checksum(self, array: Array) -> str:
-        pieces = hashlib.sha256()
-        memory = array.memory()
-        for first in range(0, array.nbytes, _SEGMENT_BYTES):
-            size = min(_SEGMENT_BYTES, array.nbytes - first)
-            if memory is None:
-                piece = self._buffer.buffer_for(array)[:size]
-                array.read(first, piece)
-            else:
-                piece = memory[first : first + size]
-            pieces.update(digest_of({"piece": piece}, self._threads).encode())
-        return pieces.hexdigest()[:16]
+    def _checksum(self, name: str, parameter: torch.nn.Parameter) -> str:
+        tensor, pieces = local_part(parameter), []
+        if wrap(name, tensor).nbytes:
+            whole = as_lanes(tensor.contiguous()).view(torch.uint8)
+            starts = range(0, len(whole), _PIECE_BYTES)
+            pieces = [wrap("piece", whole[first : first + _PIECE_BYTES]) for first in starts]
+        crcs = checksums(pieces, self.gpus, self._threads)
+        digests = (_core.digest([(one.info, crc)]) for one, crc in zip(pieces, crcs, strict=True))
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
     def _wrapped(self) -> list[Array]:
-        return [wrap(name, _local(parameter)) for name, parameter in self._trained.items()]
+        return [wrap(name, local_part(parameter)) for name, parameter in self._in_rounds.items()]
 
 
 def _reshard(model: torch.nn.Module) -> None:
@@ -159,14 +172,18 @@ def _reshard(model: torch.nn.Module) -> None:
             module.reshard()
 
 
-def _local(parameter: Any) -> torch.Tensor:
+def local_part(parameter: Any) -> torch.Tensor:
     tensor = parameter.detach()
     local: torch.Tensor = tensor.to_local() if is_distributed_tensor(tensor) else tensor
     return local
 
 
+def _description_of_whole(parameter: torch.Tensor) -> str:
+    return f"{str(parameter.dtype).removeprefix('torch.')}{list(parameter.shape)}"
+
+
 def _description(parameter: Any) -> str:
-    text = f"{str(parameter.dtype).removeprefix('torch.')}{list(parameter.shape)}"
+    text = _description_of_whole(parameter)
     if is_distributed_tensor(parameter):
         text += f" as {list(parameter.placements)} over {list(parameter.device_mesh.shape)}"
     return text
@@ -174,7 +191,7 @@ def _description(parameter: Any) -> str:
 
 def _untied(named: dict[str, torch.nn.Parameter]) -> dict[str, torch.nn.Parameter]:
     """Memory that a round wrote twice would be wrong, so it is listed once or refused."""
-    locals_ = {name: _local(parameter) for name, parameter in named.items()}
+    locals_ = {name: local_part(parameter) for name, parameter in named.items()}
     names: dict[object, str] = {}
     for name, tensor in locals_.items():
         if not wrap(name, tensor).writable():

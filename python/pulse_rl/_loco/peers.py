@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from pulse_rl._arrays.array import HostBytes
 from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._loco.settings import LONGEST_WAIT
 from pulse_rl._ranks.connect import Members, members_of
 from pulse_rl._ranks.link import Link
 from pulse_rl._ranks.vote import Ballot, Decide, Outcome, Tally, tally_ballots, vote
@@ -34,6 +35,10 @@ class Peers:
         return len(self._group_ranks)
 
     @property
+    def is_alone(self) -> bool:
+        return all(len(group.world_ranks) == 1 for group in self._groups)
+
+    @property
     def traffic(self) -> tuple[int, int]:
         """The bytes sent and received since `connect`."""
         links = self._links
@@ -42,6 +47,11 @@ class Peers:
     def connect(self) -> None:
         if not self._links:
             self._links = [Link(group, "loco", self._timeout) for group in self._groups]
+
+    def wait_for_ever(self) -> None:
+        """From now on, only a rank's death ends a wait for it."""
+        for link in self._links:
+            link.timeout = LONGEST_WAIT
 
     def find(self) -> None:
         """Learns from all the ranks which shard each holds."""
@@ -64,6 +74,12 @@ class Peers:
         `check` runs on each rank, and gets the results of the whole group.
         """
         return vote(self, call, work, check)[0]
+
+    def gather(self, call: str, work: Callable[[], _Result]) -> dict[int, _Result]:
+        """As `together`, but returns the results of the whole group, by rank in the world."""
+        results: dict[int, _Result] = {}
+        self.together(call, work, results.update)
+        return results
 
     def cast(self, ballot: Ballot, tally: Tally) -> Outcome:
         if not self._links:

@@ -45,7 +45,7 @@ TEST(LocoRefusal, EveryDamagedByteAndEveryCut) {
       Bytes damaged = whole;
       damaged[at] ^= static_cast<uint8_t>(1 << at % 8);
       ASSERT_TRUE(receiver.refuses(damaged, Code::kCorrupt, "the message of replica 1")) << at;
-      damaged.resize(at);
+      damaged.resize(std::max<size_t>(at, 1));  // No bytes at all mean that it is left out.
       ASSERT_TRUE(receiver.refuses(damaged, Code::kCorrupt, "checksum")) << at;
     }
   }
@@ -108,7 +108,9 @@ TEST(LocoRefusal, WeightsThatHaveDiverged) {
         trainer.set(tensor, 69, weight);
         const std::string words = fmt::format("{} {}", quote(trainer.tensors[tensor].name),
                                               std::isfinite(weight) ? "has moved" : "holds a NaN");
-        EXPECT_TRUE(fails([&] { trainer.encode(1); }, Code::kInvalidArgument, words));
+        const LocoMessage message = trainer.replica.encode(1, 0, trainer.model());
+        EXPECT_THAT(message.divergence, ::testing::HasSubstr(words));
+        EXPECT_TRUE(message.bytes.empty());
       }
     }
   }
@@ -139,8 +141,9 @@ TEST(LocoRefusal, BadCalls) {
   EXPECT_TRUE(fails([&] { make({tensor}, 2); }, kWrong, "no replica 2"));
   LocoReplica replica = make({tensor}, 0);
   EXPECT_TRUE(fails([&] { (void)replica.state(1); }, kWrong, "no tensor 1"));
-  EXPECT_TRUE(fails([&] { (void)replica.encode(1, 1, {}); }, kWrong, "no segment 1"));
-  EXPECT_TRUE(fails([&] { (void)replica.encode(1, 0, {}); }, kWrong, "not the slices"));
+  const LiveModel none(std::vector<LiveTensor>{});
+  EXPECT_TRUE(fails([&] { (void)replica.encode(1, 1, none); }, kWrong, "no segment 1"));
+  EXPECT_TRUE(fails([&] { (void)replica.encode(1, 0, none); }, kWrong, "not the replica's"));
   EXPECT_TRUE(fails([&] { replica.check(1, 0, {}); }, kWrong, "0 messages for 2"));
 }
 

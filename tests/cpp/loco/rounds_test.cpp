@@ -147,6 +147,57 @@ TEST_P(LocoTarget, SentPlusKeptIsExactlyS) {
   }
 }
 
+// One move is sent in many rounds, and then merged. What arrives must average to that move.
+TEST_P(LocoTarget, RandomRoundingIsUnbiased) {
+  constexpr size_t kWeights = 70;
+  constexpr uint64_t kRounds = 3000;
+  Trainer trainer({{"w", Dtype::kF32, {kWeights}}}, kUnbiased, 0, 1);
+  trainer.train(-10, 3);
+  trainer.set(0, 0, trainer.get(0, 0) + 0x1p-6F);  // Above the threshold.
+  const LocoState state = trainer.replica.state(0);
+  std::vector<double> sums(kWeights);
+  size_t entries = 0;
+  for (uint64_t round = 1; round <= kRounds; ++round) {
+    const LocoMessage sent = trainer.replica.encode(round, 0, trainer.model());
+    entries += sent.entries;
+    const LocoInput input{LocoContent::kMove, sent.bytes};
+    const Bytes mean = trainer.replica.merge(round, 0, {&input, 1}, LocoContent::kMean);
+    trainer.replica.take_back(round, 0, {LocoContent::kMean, mean});
+    for (size_t i = 0; i < kWeights; ++i) sums[i] += std::exchange(state.error[i], 0);
+  }
+  EXPECT_LT(entries, kWeights * kRounds / 5);
+  double along = 0;
+  for (size_t i = 0; i < kWeights; ++i) {
+    const double move = state.theta[i] - trainer.get(0, i);
+    EXPECT_NEAR(sums[i] / kRounds, move, 0.3 * std::abs(move) + 5e-5) << i;
+    along += sums[i] / kRounds / move;
+  }
+  EXPECT_NEAR(along / kWeights, 1, 0.04);
+}
+
+TEST_P(LocoTarget, AFlushSendsNearlyAllThatWasKeptAndOnlyCorrectsTheLastStep) {
+  Trainer tuned({{"w", Dtype::kF32, {9000}}}, {.gain = 32, .value_bits = 1, .floor = 6}, 0, 1);
+  Trainer dense(tuned.tensors, kDense, 0, 1);
+  const Floats start(dense.replica.state(0).theta.begin(), dense.replica.state(0).theta.end());
+  for (Trainer* trainer : {&tuned, &dense}) {
+    trainer->train(-10);
+    run_round({trainer, 1}, 1);
+  }
+  const auto share_missing = [&] {
+    double missing = 0;
+    double whole = 0;
+    for (size_t i = 0; i < start.size(); ++i) {
+      missing += std::pow(tuned.get(0, i) - dense.get(0, i), 2);
+      whole += std::pow(start[i] - dense.get(0, i), 2);
+    }
+    return missing / whole;
+  };
+  EXPECT_GT(share_missing(), 0.9);
+  const Bytes flush = tuned.replica.encode(2, 0, tuned.model(), LocoContent::kFlush).bytes;
+  tuned.replica.apply(2, 0, std::array{ByteView(flush)}, tuned.model(), LocoContent::kFlush);
+  EXPECT_LT(share_missing(), 0.04);
+}
+
 TEST_P(LocoTarget, MessagesAreTheStoredOnes) {
   const fs::path seeds = fs::path(PULSE_TESTS_DIR) / "fuzz/corpus/loco";
   const std::array names{"paper", "dense", "floored", "rounded"};
@@ -233,7 +284,7 @@ TEST(LocoRounds, PositionsThatThetaPredictsAreNearlyFree) {
     theta[i] = trainer.random() % 2 == 0 ? 0.5F : 0x1p-12F;
     trainer.set(0, i, theta[i] + 0x1p-16F);
   }
-  const LocoMessage message = trainer.replica.encode(1, 0, trainer.slices<ByteView>(0));
+  const LocoMessage message = trainer.replica.encode(1, 0, trainer.model());
   EXPECT_EQ(message.entries, static_cast<uint64_t>(std::ranges::count(theta, 0x1p-12F)));
   EXPECT_LT(message.bytes.size(), message.entries / 8 + 600);  // The signs, and little more.
 }

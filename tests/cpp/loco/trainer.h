@@ -17,7 +17,10 @@ constexpr LocoOptions kPaper{.threads = 1};
 constexpr LocoOptions kDense{.dense = true, .threads = 1};
 constexpr LocoOptions kFloored{.gain = 32, .value_bits = 1, .floor = 3, .threads = 1};
 constexpr LocoOptions kRounded{.gain = 7, .value_bits = 3, .threads = 1};
-constexpr std::array kMethods{kPaper, kDense, kFloored, kRounded};
+inline constexpr std::array kMethods{kPaper, kDense, kFloored,
+                                     kRounded};  // Those with nothing random.
+constexpr LocoOptions kUnbiased{.value_bits = 1, .floor = 4, .threads = 1, .unbiased = true};
+inline constexpr std::array kAllMethods{kPaper, kDense, kFloored, kRounded, kUnbiased};
 
 inline float nearest_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
@@ -72,23 +75,20 @@ struct Trainer {
     }
   }
 
-  template <typename View>
-  std::vector<View> slices(size_t segment) {
-    std::vector<View> views;
-    for (const auto& [tensor, begin, end] : replica.segments()[segment]) {
-      views.emplace_back(&weights[tensor][begin * width(tensor)], (end - begin) * width(tensor));
-    }
-    return views;
+  LiveModel model() {
+    std::vector<LiveTensor> live;
+    for (size_t i = 0; i < tensors.size(); ++i) live.push_back({tensors[i], {weights[i].data()}});
+    return LiveModel(std::move(live));
   }
 
   Bytes encode(uint64_t round, size_t segment = 0) {
-    return replica.encode(round, segment, slices<ByteView>(segment)).bytes;
+    return replica.encode(round, segment, model()).bytes;
   }
 
   void receive(uint64_t round, const Messages& messages, size_t segment = 0) {
     const std::vector<ByteView> views(messages.begin(), messages.end());
     replica.check(round, segment, views);
-    replica.apply(round, segment, views, slices<MutableByteView>(segment));
+    replica.apply(round, segment, views, model());
   }
 
   std::vector<TensorInfo> tensors;

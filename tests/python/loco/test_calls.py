@@ -22,8 +22,20 @@ def test_steps_count_only_inside_the_block(caplog):
         assert (loco.rounds, loco.local_steps) == (1, 1)
         loco.sync()
         loco.sync()
+        assert (loco.rounds, loco.local_steps) == (2, 0)
     replica.train(range(4))
-    assert (loco.rounds, loco.local_steps, loco.last_round.round) == (2, 0, 2)
+    assert (loco.rounds, loco.local_steps, loco.last_round.round) == (3, 0, 3)  # With the flush.
+
+
+@pytest.mark.parametrize("mode", ["tuned", "paper"])
+def test_leaving_the_block_gives_a_short_run_its_whole_move(mode):
+    def move(mode):
+        replica = Replica(0, mode=mode, sync_every=8)
+        with replica.loco:
+            replica.train(range(5))
+        return (replica.model[1].weight - new_model()[1].weight).detach()
+
+    assert (move(mode) - move("dense")).norm() < 0.2 * move("dense").norm()
 
 
 def test_dense_mode_is_pytorchs_nesterov_step():
@@ -43,7 +55,7 @@ def test_dense_mode_is_pytorchs_nesterov_step():
 def test_sent_plus_kept_is_the_move(options):
     replica = Replica(0, sync_every=100, **options)
     start = replica.model[0].weight.detach().clone()
-    with replica.loco:
+    with replica.unflushed():
         replica.train(range(8))
         move = start - replica.model[0].weight.detach()
         replica.loco.sync()
@@ -65,6 +77,9 @@ def test_sent_plus_kept_is_the_move(options):
         ({"floor": float("nan")}, "floor must be"),
         ({"outer_momentum": 1}, "outer_momentum must be"),
         ({"timeout": 0}, "timeout must be"),
+        ({"quorum": 2}, "give store too"),
+        ({"store": "s", "key": "k"}, "a store needs key"),
+        ({"mode": "unbiased", "gain": 7}, "fixes gain"),
         ({"group": [0, 1]}, "group must be"),
     ],
 )
@@ -85,7 +100,7 @@ def test_unfit_models_are_refused():
 
 def test_a_parameter_that_is_thawed_later_is_an_error():
     replica = Replica(0)
-    with replica.loco, pytest.raises(InvalidArgumentError, match="bias' was frozen"):
+    with replica.unflushed(), pytest.raises(InvalidArgumentError, match="bias' was frozen"):
         replica.model[2].bias.requires_grad_()
         replica.train(range(3))
 
@@ -111,7 +126,7 @@ def test_calls_in_the_wrong_place_are_refused():
     ("spoil", "kind", "words"),
     [
         (lambda state: state.clear(), InvalidArgumentError, "not what LoCo.state_dict"),
-        (lambda state: state.update(format=2), UnsupportedError, "upgrade"),
+        (lambda state: state.update(format=3), UnsupportedError, "upgrade"),
         (lambda state: state.pop("rounds"), CorruptError, "no valid 'rounds'"),
         (lambda state: state["momentum"].pop("1.bias"), InvalidArgumentError, "another model"),
         (lambda state: state["error"]["1.bias"].add_(1), CorruptError, "error fails its digest"),
@@ -152,7 +167,7 @@ def test_a_subclass_that_calls_super_takes_one_step():
             optimizer.step(lambda: 1 / 0)
         for _ in range(5):
             optimizer.step()
-    assert (loco.rounds, loco.local_steps) == (1, 1)
+        assert (loco.rounds, loco.local_steps) == (1, 1)
 
 
 def test_a_state_without_its_model_is_refused():

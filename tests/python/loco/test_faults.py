@@ -42,7 +42,7 @@ class FaultyLink(Link):
 def failed_round(rank, spoil):
     """The error of the second round, and whether it left everything as it was."""
     replica = Replica(rank)
-    with replica.loco, pytest.MonkeyPatch.context() as patch:
+    with replica.unflushed(), pytest.MonkeyPatch.context() as patch:
         replica.train(range(5))
         if rank == CULPRIT:
             spoil(replica, patch)
@@ -50,8 +50,35 @@ def failed_round(rank, spoil):
         return failure_of(replica.loco.sync), replica.digests() == before
 
 
-def put(value):
-    return lambda replica, _: replica.model[1].bias.detach()[7].fill_(value)
+def diverged_round(rank, value):
+    """What the second round said and merged, and the weights after it and after one more."""
+    replica = Replica(rank, mode="dense")
+    with replica.loco, mock.patch.object(logging.getLogger("pulse_rl"), "warning") as warning:
+        replica.train(range(5))
+        if rank == CULPRIT:
+            replica.model[1].bias.detach()[7] = value
+            replica.optimizer.state[replica.model[1].bias]["exp_avg"].fill_(value)
+        replica.loco.sync()
+        said, done = str(warning.call_args), replica.loco.last_round
+        replica.train(range(5, 8))
+    largest = replica.model[1].bias.abs().max().item()
+    return said, done.replicas, replica.loco.last_round.replicas, largest
+
+
+def all_diverged(rank):
+    replica = Replica(rank)
+    with replica.loco:
+        replica.train(range(2))
+        before = replica.digests()["theta"]
+        replica.model[1].bias.detach()[7] = torch.nan
+        return failure_of(replica.loco.sync), replica.digests()["theta"] == before
+
+
+def lost_disk(rank):
+    saved = Replica(rank).run(range(6)).save()
+    replica = Replica(rank) if rank == CULPRIT else Replica(rank).load(saved)
+    start = replica.run([]).digests()
+    return start["theta"], start["momentum"], replica.run(range(6, 9)).digests()["weights"]
 
 
 def damage_what_arrives(_, patch):
@@ -64,7 +91,7 @@ def damage_theta(replica, _):
 
 def retried_round(rank):
     replica = Replica(rank)
-    with replica.loco:
+    with replica.unflushed():
         replica.train(range(2))
         with pytest.MonkeyPatch.context() as patch:
             if rank == CULPRIT:
@@ -76,7 +103,7 @@ def retried_round(rank):
 
 def damaged_momentum(rank):
     replica = Replica(rank)
-    with replica.loco:
+    with replica.unflushed():
         if rank == CULPRIT:
             replica.loco.state_dict()["momentum"]["1.bias"][0] = 1
         return failure_of(lambda: replica.train(range(3))), failure_of(replica.loco.state_dict)
@@ -104,22 +131,19 @@ def skipped_step(rank, steps):
     """As GradScaler skips one. The run is also saved and resumed while the counts differ."""
     first = Replica(rank, mode="paper").run(range(rank == CULPRIT, 2))
     replica = Replica(rank, mode="paper").load(first.save())
-    with replica.loco:
+    with replica.unflushed():
         replica.train(range(2, steps))
         replica.loco.sync()
     return replica.loco.rounds, replica.loco.local_steps, replica.digests()["weights"]
 
 
-def warnings_of(replica):
-    with mock.patch.object(logging.getLogger("pulse_rl"), "warning") as warning:
-        replica.run(range(6))
-    return [call.args[0] for call in warning.call_args_list]
-
-
 def no_room_to_receive(rank):
     replica = Replica(rank, mode="dense")
     try:
-        with replica.loco, mock.patch.object(FaultyLink, "fault", rank == CULPRIT and "no memory"):
+        with (
+            replica.unflushed(),
+            mock.patch.object(FaultyLink, "fault", rank == CULPRIT and "no memory"),
+        ):
             return failure_of(lambda: replica.train(range(3)))
     except MemoryError:
         return "MemoryError"
@@ -133,7 +157,7 @@ def under_ddp(rank):
 def silent_rank(rank):
     replica = Replica(rank)
     # The timeout is short only inside the block, as a slow machine may take longer to connect.
-    with replica.loco, mock.patch.object(FaultyLink, "fault", "short timeout"):
+    with replica.unflushed(), mock.patch.object(FaultyLink, "fault", "short timeout"):
         failure = "" if rank == CULPRIT else failure_of(lambda: replica.train(range(3)))
         dist.barrier()
     return failure
@@ -149,7 +173,7 @@ def absent_rank(rank):
 def dead_rank(rank):
     """The timeout is longer than the tests wait for a process."""
     replica = Replica(rank, timeout=3600)
-    with replica.loco:
+    with replica.unflushed():
         replica.train(range(4))
         before = replica.digests()["theta"]
         dist.barrier()
@@ -164,8 +188,11 @@ def run_faults(rank, results):
     mock.patch("pulse_rl._loco.peers.Link", FaultyLink).start()
     found = {
         "absent": absent_rank(rank),
-        "nan": failed_round(rank, put(torch.nan)),
-        "infinity": failed_round(rank, put(-torch.inf)),
+        "nan": diverged_round(rank, torch.nan),
+        "infinity": diverged_round(rank, -torch.inf),
+        "huge": diverged_round(rank, 5e5),
+        "all nan": all_diverged(rank),
+        "lost disk": lost_disk(rank),
         "message": failed_round(rank, damage_what_arrives),
         "theta": failed_round(rank, damage_theta),
         "retried": retried_round(rank),
@@ -181,7 +208,7 @@ def run_faults(rank, results):
         "state": state_of_rank_0(rank),
         "early end": failure_of(lambda: Replica(rank).run(range(2 if rank == CULPRIT else 3))),
         "skipped": [skipped_step(rank, steps) for steps in (3, 4)],
-        "warnings": [warnings_of(Replica(data)) for data in (rank, 0)],
+        "same steps": failure_of(lambda: Replica(0).run(range(3))),
         "ddp": under_ddp(rank),
         "memory": no_room_to_receive(rank),
         "silent": silent_rank(rank),
@@ -200,8 +227,7 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "pattern"),
     [
-        ("nan", "InvalidArgumentError.*1.bias. holds a NaN or an infinity"),
-        ("infinity", "InvalidArgumentError.*1.bias. holds a NaN or an infinity"),
+        ("all nan", "InvalidArgumentError.*1.bias. holds a NaN.*no replica is healthy"),
         ("message", "CorruptError.*message of replica 2.*checksum"),
         ("theta", "WrongBaseError.*started round 2 from different weights"),
     ],
@@ -211,6 +237,22 @@ def test_a_bad_round_fails_on_every_rank_and_changes_nothing(ranks, case, patter
         failure, unchanged = found[case]
         assert re.match(pattern, failure)
         assert unchanged
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("nan", "holds a NaN"), ("infinity", "an infinity"), ("huge", "5e+05")]
+)
+def test_a_replica_that_diverges_is_named_and_starts_again(ranks, case, words):
+    for found in ranks:
+        said, merged, merged_next, largest = found[case]
+        assert f"'round 2', {CULPRIT}" in said
+        assert words in said
+        assert (merged, merged_next) == (2, 3)
+        assert largest < 1
+
+
+def test_a_replica_with_no_state_starts_from_the_others(ranks):
+    assert len({found["lost disk"] for found in ranks}) == 1
 
 
 def test_a_round_with_a_damaged_message_can_be_run_again(ranks):
@@ -235,6 +277,7 @@ def test_the_digest_catches_replicas_that_end_apart(ranks):
         ("values", "ranks 0 and 1 start from different values of '1.bias'"),
         ("frozen values", "different values of '2.bias'"),
         ("ddp", "wrapped in DistributedDataParallel"),
+        ("same steps", "took identical steps"),
         ("checkpoints", "rank 0 is at round 1, and rank 1 at round 2"),
     ],
 )
@@ -246,13 +289,6 @@ def test_replicas_that_differ_are_refused_on_every_rank(ranks, case, words):
 def test_ranks_that_took_unequal_steps_resume_and_end_identical(ranks):
     assert [run[:2] for run in ranks[0]["skipped"]] == [(1, 0), (2, 0)]
     assert all(found["skipped"] == ranks[0]["skipped"] for found in ranks)
-
-
-def test_replicas_that_take_identical_steps_are_warned_once(ranks):
-    for found in ranks:
-        own_data, (same_data,) = found["warnings"]
-        assert not own_data
-        assert "took identical steps" in same_data
 
 
 def test_a_rank_with_no_memory_for_the_messages_says_so(ranks):

@@ -1,5 +1,7 @@
 """Real gloo groups. Each fixture runs many cases in one set of processes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch_processes import run_ranks
 import pulse_rl
 import stand_in
 
-from .training import SYNC_EVERY, Replica, digest, failure_of, new_model, reference, trained
+from .training import SYNC_EVERY, Replica, digest, new_model, reference, trained
 
 ROUNDS = 5
 STEPS = range(ROUNDS * SYNC_EVERY)
@@ -30,8 +32,12 @@ def run_cases(rank):
     found["bf16"] = Replica(rank, new_model(torch.bfloat16), mode="paper").run(STEPS).digests()
     found["resumed"] = [resumed(lambda: Replica(rank), stop) for stop in (0, 12, 13)]
     found["two blocks"] = Replica(rank).run(STEPS[:4]).run(STEPS[4:]).digests()
+    found["unbiased"] = Replica(rank, mode="unbiased").run(STEPS).digests()
     with stand_in.another_device():
         found["staged"] = Replica(rank).run(STEPS).digests()
+    # Only one replica's arithmetic is on the GPU.
+    with stand_in.as_cuda() if rank == 0 else nullcontext():
+        found["gpu"] = Replica(rank, state_on_gpu=rank == 0).run(STEPS).digests()
     if rank == 0:
         found["reference"] = {
             "paper": reference(dist.get_world_size(), ROUNDS, gated=True),
@@ -81,6 +87,16 @@ def test_weights_that_cross_the_staging_buffer_end_the_same(ranks):
     assert [found["staged"] for found in ranks] == [found["tuned"] for found in ranks]
 
 
+def test_a_replica_on_a_gpu_gets_the_hosts_bits(ranks):
+    assert [found["gpu"] for found in ranks] == [found["tuned"] for found in ranks]
+
+
+def test_the_unbiased_mode_keeps_nothing_back(ranks):
+    for found in ranks:
+        assert found["unbiased"]["weights"] == ranks[0]["unbiased"]["theta"]
+        assert found["unbiased"]["error"] == found["dense"]["error"]
+
+
 def contiguous_model():
     model = new_model()
     model[1].weight.data = model[1].weight.data.contiguous()
@@ -102,16 +118,16 @@ def run_sharded_cases(rank):
 
     def poisoned(**options):
         replica = make(**options)
-        with replica.loco:
+        with replica.unflushed():
             replica.train(STEPS[:1])
-            before = replica.digests()["theta"]
             if rank == 3:
                 replica.model[1].bias.detach().to_local()[0] = torch.nan
-            return failure_of(replica.loco.sync), replica.digests()["theta"] == before
+            replica.loco.sync()
+            return replica.loco.last_round.merged, whole(replica)
 
     def output_after_evaluation_and_sync():
         replica = make(mode="dense")
-        with replica.loco:
+        with replica.unflushed():
             replica.train(STEPS[:2])
             with torch.no_grad():
                 replica.model(torch.arange(101))
@@ -148,12 +164,11 @@ def test_sharded_replicas_end_identical_and_resume(shards):
     assert all(found["resumes"] for found in shards)
 
 
-def test_a_nan_in_one_shard_stops_every_shard_of_every_replica(shards):
-    for found in shards:
-        for failure, unchanged in found["poisoned"]:
-            assert "1.bias" in failure
-            assert "holds a NaN" in failure
-            assert unchanged
+def test_a_nan_in_one_shard_leaves_out_only_that_shard(shards):
+    for case in zip(*(found["poisoned"] for found in shards), strict=True):
+        merged, weights = zip(*case, strict=True)
+        assert merged == (True, True, True, False)
+        assert len(set(weights)) == 1
 
 
 def test_a_round_reaches_weights_that_an_evaluation_had_gathered(shards):

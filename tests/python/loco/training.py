@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -57,8 +58,15 @@ class Replica:
     def train(self, steps):
         train(self.model, self.optimizer, self.index, steps)
 
+    @contextmanager
+    def unflushed(self):
+        """LoCo's block, left as a job that is stopped would leave it."""
+        with suppress(InterruptedError), self.loco:
+            yield
+            raise InterruptedError
+
     def run(self, steps):
-        with self.loco:
+        with self.unflushed():
             self.train(steps)
         return self
 

@@ -25,13 +25,15 @@ EXAMPLES = {
     "Train on your own problems": "pulse-rl train -o math-run --task math --data problems.jsonl",
     "Resume that run, for more steps": "pulse-rl train -o math-run --steps 800",
     "Train two replicas with LoCo": "torchrun --nproc-per-node 2 -m pulse_rl train --sync-every 8",
+    "Be one site of a run": "pulse-rl train --store s3://runs/loco --key site.key --trust keys",
 }
 
 _TITLES = {
     "grpo": "loss and optimizer",
     "model": "precision",
     "stream": "publishing",
-    "loco": "LoCo, for the replicas that torchrun starts",
+    "loco": "LoCo, for sites or for the replicas that torchrun starts",
+    "site": "sites, which meet only in a store",
 }
 _logger = logging.getLogger("pulse_rl")
 
@@ -104,16 +106,15 @@ def _train(args: argparse.Namespace) -> int:
 
 
 def _check_replicas(settings: TrainSettings, given: Mapping[str, Any], replicas: Replicas) -> None:
-    if replicas.count == 1:
+    if settings.site.store is not None and replicas.count > 1:
+        raise SettingError("store", "makes one process a site; start each without torchrun")
+    if settings.site.store is None and replicas.count == 1:
         for spec in fields(LoCoSettings):
             if spec.name in given:
                 launch = "torchrun --nproc-per-node 2 -m pulse_rl train ..."
-                raise SettingError(spec.name, f"needs two or more replicas: {launch}")
-        return
-    if settings.stream.sample_from_stream:
+                raise SettingError(spec.name, f"needs --store, or two or more replicas: {launch}")
+    elif settings.stream.sample_from_stream:
         raise SettingError("sample_from_stream", "cannot be used with several replicas")
-    if settings.run.steps % (every := settings.loco.sync_every):
-        raise SettingError("steps", f"must be a multiple of --sync-every ({every}) to end a round")
 
 
 @contextmanager
@@ -133,7 +134,9 @@ def _stop_on_signal(stopping: threading.Event) -> Iterator[None]:
         if stopping.is_set():
             raise KeyboardInterrupt
         stopping.set()
-        _logger.info("stopping after this step; press Ctrl-C again to stop now")
+        _logger.info(
+            "stopping after this step, or with --store this round; press Ctrl-C again to stop now"
+        )
 
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -3,11 +3,12 @@
 import argparse
 from dataclasses import Field, fields
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pulse_rl._rl.settings import Settings
 
 _PLACEHOLDERS = {"model": "MODEL", "data": "SOURCE", "publish": "STREAM", "key": "FILE"}
+_PLACEHOLDERS |= {"store": "STORE", "trust": "DIR"}
 
 
 def flag(name: str) -> str:
@@ -35,7 +36,7 @@ def _help(spec: Field[Any]) -> str:
 
 def _reading(spec: Field[Any]) -> dict[str, Any]:
     kind: Any = spec.type
-    if isinstance(kind, UnionType):
+    if get_origin(kind) in (UnionType, Union):
         kind = get_args(kind)[0]
     if kind is bool:
         return {"action": "store_true"}

@@ -17,6 +17,7 @@ _SHOWN = {
     "seconds": "{:.1f} s",
     "pass_at_1": "pass@1 {:.3f}",
     "loco_round": "round {}",
+    "loco_replicas": "merged {}",
     "loco_message_bytes": "message {:,} B",
     "version": "version {}",
     "patch_bytes": "patch {:,} B",

@@ -32,8 +32,11 @@ class RunFolder:
         self.started = has_checkpoints or self.log.last_step > 0
         self._earlier = self.log.header if self.started else None
         if self._earlier is not None and not has_checkpoints:
-            run = TrainSettings.from_values(self._earlier["settings"]).run
-            if self.log.last_step > (run.save_every or run.steps - 1):
+            earlier = TrainSettings.from_values(self._earlier["settings"])
+            first_save = earlier.run.save_every
+            if replicas.count > 1 or earlier.site.store is not None:
+                first_save += -first_save % earlier.loco.sync_every
+            if self.log.last_step > (first_save or earlier.run.steps - 1):
                 raise InvalidArgumentError(
                     f"the run in {path} reached step {self.log.last_step}, but has no checkpoint "
                     "to go on from; give --output a new folder"
@@ -51,6 +54,12 @@ class RunFolder:
             )
         # A resumed run uses the sandbox unless the flag is given again.
         saved = self._earlier["settings"] | {"unsafe_no_sandbox": False}
+        if "store" in given and saved.get("store") is None:
+            raise SettingError(
+                "store",
+                f"was not given to the run in {self.path}. For a new run, give --output a new "
+                "folder; --model may name a checkpoint",
+            )
         for name, value in given.items():
             if name not in CHANGEABLE and name in saved and spell(value) != spell(saved[name]):
                 raise SettingError(
@@ -97,6 +106,6 @@ def _absolute(name: str, value: Any) -> Any:
     if name in ("model", "data"):
         is_path = Path(value).exists()  # Or else it is a name on the hub.
     else:
-        is_path = name in ("publish", "key") and "://" not in value
+        is_path = name in ("publish", "key", "store", "trust") and "://" not in value
     # The link of a pipe such as /dev/stdin leads to no path.
     return str(Path(value).resolve()) if is_path and value and not Path(value).is_fifo() else value

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+
+namespace pulse::loco {
+
+// Which of a round's moves are too large to be those of a healthy trainer.
+struct MoveLimit {
+  double most = 0;   // A larger move is left out. May be infinite.
+  double usual = 0;  // For the next round.
+};
+
+// `moves` are Euclidean norms, and `usual` is that of the last round, or 0. Moves of 0 have no say.
+MoveLimit limit_moves(std::span<const double> moves, double usual);
+
+}  // namespace pulse::loco
