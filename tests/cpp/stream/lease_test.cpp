@@ -60,7 +60,7 @@ TEST_F(Leasing, AnOutageDoesNotRunTheLeaseOut) {
   clock_.run({[&] { EXPECT_TRUE(fails([&] { advance(*start().publisher); }, Code::kFenced)); },
               [&] {
                 pass(2);
-                network_.down_until = clock_.now() + Seconds(200);
+                network_.down_until[network_.store.get()] = clock_.now() + Seconds(200);
               }});
   EXPECT_GT(clock_.now(), Seconds(200));
   EXPECT_EQ(advance(*running.publisher).version, 1);
