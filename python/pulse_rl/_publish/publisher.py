@@ -45,7 +45,9 @@ class Receipt:
         self._native = native
         self._process = os.getpid()
         info = self.info
-        self.version, self.step, self.digest = info.version, info.step, info.digest
+        self.version = info.version
+        self.step = info.step
+        self.digest = info.digest
         self.encode_seconds = native.encode_seconds()
         self.starts_anchor = native.starts_anchor()
 

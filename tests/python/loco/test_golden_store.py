@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from golden.loco_round import Replica
 
 import pulse_rl
+from golden.loco_round import Replica
 
 from .sites import make_keys, on_threads
 
