@@ -76,4 +76,5 @@ def _publisher(stream, key, collective, base):
         mirror_on_gpu=False,
         threads=1,
         base=base,
+        metrics="",
     )
