@@ -142,13 +142,17 @@ class FailoverStore final : public Store {
                 order.end());
 
     const bool is_expected = is_object(key) || memory_.get().must_exist(key);
-    bool is_absent = false;
     std::vector<Error> failures;
+    std::optional<size_t> lacks_it;  // The best place that works, if the key is absent there.
     const auto finds = [&](size_t place) {
       try {
+        // The old stream's records in another place would hide that this one has replaced it.
+        if (lacks_it && !is_object(key) && health.differ(place, *lacks_it, cancel)) return false;
         bool found = false;
         health.ask(place, cancel, [&](Store& store) { found = request(store, place); });
-        is_absent = is_absent || (!found && health.of(place, cancel) <= Health::kStale);
+        if (found && lacks_it && key.starts_with(keys::kManifests))
+          health.note_lacking(*lacks_it, key);
+        if (!found && !lacks_it && health.of(place, cancel) <= Health::kStale) lacks_it = place;
         return found;
       } catch (const Error& error) {
         cancel.check();
@@ -160,15 +164,15 @@ class FailoverStore final : public Store {
     for (const size_t place : order) {
       if (health.of(place, cancel) == Health::kDown) {
         down.push_back(place);
-      } else if (finds(place) || (is_absent && !is_expected && !has_damage(failures))) {
+      } else if (finds(place) || (lacks_it && !is_expected && !has_damage(failures))) {
         return;
       }
     }
     for (const size_t place : down) {
-      if (!is_absent && !has_damage(failures) && finds(place)) return;
+      if (!lacks_it && !has_damage(failures) && finds(place)) return;
     }
     if (has_damage(failures)) throw Error(*std::ranges::find_if(failures, is_unusable));
-    if (!is_absent && !failures.empty()) fail_everywhere(failures);
+    if (!lacks_it && !failures.empty()) fail_everywhere(failures);
   }
 
   static bool has_damage(const std::vector<Error>& failures) {

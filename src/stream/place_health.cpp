@@ -6,6 +6,22 @@
 #include "stream/timed_stream.h"
 
 namespace pulse {
+namespace {
+
+// The stream's id, or "" if that cannot be read. Empty if there is no stream.
+std::optional<std::string> stream_id_in(Store& store, const Cancel& cancel) {
+  try {
+    const std::optional<Bytes> first =
+        store.get(keys::manifest(0), {kMaxRecordBytes, true}, cancel);
+    if (first) return Manifest::decode(*first).stream;
+  } catch (const Error& error) {
+    if (!is_unusable(error)) throw;
+    return "";
+  }
+  return store.size(keys::kLatest, cancel) ? std::optional<std::string>("") : std::nullopt;
+}
+
+}  // namespace
 
 void PlaceHealth::watch(const std::vector<Stream>& streams) {
   const std::lock_guard lock(mutex_);
@@ -81,6 +97,23 @@ std::vector<size_t> PlaceHealth::ranked(bool stale_will_do, const Cancel& cancel
   return order;
 }
 
+bool PlaceHealth::differ(size_t number, size_t other, const Cancel& cancel) {
+  of(number, cancel);
+  of(other, cancel);
+  std::unique_lock lock(mutex_);
+  const std::string& id = places_[number].id;
+  if (id.empty() || places_[other].id.empty() || id == places_[other].id) return false;
+  lock.unlock();
+  // `ranked` never looks again at a place behind a live one.
+  check_again_if_due(number, cancel);
+  return true;
+}
+
+void PlaceHealth::note_lacking(size_t number, const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  places_[number].lacking = std::max(places_[number].lacking, key);
+}
+
 void PlaceHealth::set(Place& place, Health health, std::string cause) {
   const std::lock_guard lock(mutex_);
   // The longer limit stays until the place has passed two checks in a row.
@@ -104,21 +137,32 @@ Seconds PlaceHealth::time_since_renewal(Place& place, const ReplicaRecord& recor
 void PlaceHealth::check(size_t number, const Cancel& cancel) {
   Place& place = places_[number];
   std::optional<ReplicaRecord> record;
-  bool has_stream = false;
+  std::optional<std::string> id;
+  bool is_overtaken = false;
+  std::unique_lock lock(mutex_);
+  const std::string lacking = place.lacking;
+  lock.unlock();
   try {
     ask_within_limit(place, [&](Store& store) {
       record = ReplicaRecord::read(store, cancel);
-      has_stream =
-          record || store.size(keys::manifest(0), cancel) || store.size(keys::kLatest, cancel);
+      id = record ? record->stream : stream_id_in(store, cancel);
+      // A replica that is being kept up will soon have it.
+      is_overtaken = !record && !lacking.empty() && !store.size(lacking, cancel);
     });
   } catch (const Error& error) {
     cancel.check();
     return set(place, Health::kDown, error.what());
   }
   const std::string where = place.stream.describe();
-  if (!has_stream) return set(place, Health::kEmpty, "there is no stream at " + where);
+  lock.lock();
+  const bool is_same_stream = std::exchange(place.id, id.value_or("")) == id;
+  if (!is_same_stream) place.lacking.clear();
+  lock.unlock();
+  if (!id) return set(place, Health::kEmpty, "there is no stream at " + where);
   if (record && time_since_renewal(place, *record) > ReplicaRecord::kLifetime)
     return set(place, Health::kStale, "nothing is being copied to " + where);
+  if (is_overtaken && is_same_stream)
+    return set(place, Health::kStale, where + " lacks a version that another place has");
   set(place, Health::kLive, "");
 }
 

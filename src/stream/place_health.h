@@ -10,7 +10,8 @@ namespace pulse {
 // Keeps track of which of a stream's places work. Threads share one.
 class PlaceHealth {
  public:
-  // From best to worst. A stale place is a replica whose copier has stopped.
+  // From best to worst. A stale place is a replica whose copier has stopped, or an original that
+  // another place has overtaken.
   enum class Health : uint8_t { kUnknown, kLive, kStale, kEmpty, kDown };
 
   PlaceHealth() = default;
@@ -28,6 +29,11 @@ class PlaceHealth {
   // The places from best to worst. Those after the first live one are not checked, so that a
   // distant fallback gets no requests. The observer is warned if the best has changed.
   std::vector<size_t> ranked(bool stale_will_do, const Cancel& cancel, const Observer& observer);
+  // Whether the two are known to hold different streams, as after one was recreated. Waits for a
+  // check if either has had none.
+  bool differ(size_t number, size_t other, const Cancel& cancel);
+  // Says that the place lacks a manifest which another has. Its next check takes that into account.
+  void note_lacking(size_t number, const std::string& key);
 
  private:
   struct Place {
@@ -36,6 +42,8 @@ class PlaceHealth {
     std::string cause;      // Why it is not live.
     unsigned silences = 0;  // In a row.
     Seconds checked{};
+    std::string id;                    // Of its stream. Empty if that is not known.
+    std::string lacking;               // From `note_lacking`.
     std::optional<uint64_t> renewals;  // From its ReplicaRecord.
     Seconds renewed{};                 // When that last changed, on this machine's timer.
     Task checking;

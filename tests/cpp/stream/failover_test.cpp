@@ -119,6 +119,39 @@ TEST_F(FailingOver, AReplicaThatIsBehindDoesNotMoveAChannelBack) {
   EXPECT_EQ(look(), 0);
 }
 
+TEST_F(FailingOver, AStaleReplicaDoesNotHideThatTheStreamWasRecreated) {
+  publish_versions(4);
+  copy();
+  reader();
+  EXPECT_EQ(look(), 3);
+  store_->edit([](auto& objects) { objects.clear(); });
+  publish_versions(1);
+  wait(Seconds(31));
+  const auto poll_for_a_while = [&] {
+    for (int poll = 0; poll < 20; ++poll) look();
+  };
+  EXPECT_TRUE(fails(poll_for_a_while, Code::kStreamReplaced, "replaced by a stream"));
+}
+
+TEST_F(FailingOver, LeavesAnOriginalThatComesBackAfterItsReplicaWasTakenOver) {
+  publish_versions(2);
+  copy();
+  reader_.emplace(Stream::of_replicas({origin_, replica_}, observer()), SubscriberOptions{});
+  set_down(*store_, true);
+  Publisher successor(stream_on(replica_store_), {.takeover = true});
+  advance(successor);
+  EXPECT_EQ(look(), 2);
+
+  set_down(*store_, false);
+  advance(successor);
+  for (int poll = 0; poll < 20; ++poll) {
+    wait(Seconds(6));
+    look();
+  }
+  EXPECT_EQ(look(), 3);
+  EXPECT_THAT(heard(), HasSubstr("lacks a version that another place has"));
+}
+
 TEST_F(FailingOver, AFolderThatIsAheadOfAReplicaWaitsAndIsNotRolledBack) {
   publish_versions(2);
   copy();
