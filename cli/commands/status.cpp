@@ -80,12 +80,13 @@ class StatusCommand : public Command {
     } catch (const Error& absent) {
       if (absent.code() != Code::kNotFound) throw;
       std::vector<LocatedStatus> streams;
-      for (const std::string& name :
-           find_streams(PatientStream(stream_.open(), run.observer).stream(), run.cancel)) {
+      for (const std::string& name : find_streams(stream_.open(), run.cancel)) {
         try {
           streams.push_back(read(name, run));
         } catch (const Error& error) {
-          if (!is_damage(error) && error.code() != Code::kUntrusted) throw;
+          const Code code = error.code();
+          if (!is_damage(error) && code != Code::kUntrusted && code != Code::kInvalidArgument)
+            throw;
           run.observer.warn(fmt::format("{} is left out: {}", name, error.what()));
         }
       }

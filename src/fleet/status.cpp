@@ -1,7 +1,6 @@
 #include <array>
 #include <set>
 
-#include "base/file.h"
 #include "monitor/follower_report.h"
 #include "publish/lease.h"
 #include "stream/replica_record.h"
@@ -133,24 +132,6 @@ StreamStatus read_status(const Stream& stream, const StatusOptions& options, con
 std::string_view writer_name(StreamStatus::Writer writer) {
   constexpr std::array<std::string_view, 4> kNames{"none", "trainer", "unknown", "copier"};
   return kNames.at(static_cast<size_t>(writer));
-}
-
-std::vector<std::string> find_streams(const Stream& prefix, const Cancel& cancel) {
-  const std::string ending = "/" + keys::manifest(0);
-  std::vector<std::string> paths;
-  if_available({}, [&] {
-    for (const StoredObject& object : prefix.access().store->list("", cancel)) {
-      if (object.key.ends_with(ending))
-        paths.push_back(object.key.substr(0, object.key.size() - ending.size()));
-    }
-  });
-  // A publisher's state folder has a link to its stream.
-  const fs::path folder = prefix.describe();
-  std::erase_if(paths, [&](const std::string& path) {
-    std::error_code absent;
-    return folder.is_absolute() && fs::is_symlink(folder / path, absent);
-  });
-  return paths;
 }
 
 }  // namespace pulse

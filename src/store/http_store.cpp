@@ -64,6 +64,7 @@ class HttpStore final : public RemoteStore {
   std::vector<StoredObject> list(const std::string& /*prefix*/, const Cancel& /*cancel*/) override {
     refuse();
   }
+  std::vector<std::string> all_paths(const Cancel& /*cancel*/) override { refuse(); }
 
   [[nodiscard]] bool writable() const override { return false; }
   [[nodiscard]] std::string describe() const override { return base_; }

@@ -10,6 +10,8 @@ class RemoteStore : public Store {
  public:
   // The reply to one unsigned GET that caches may answer, for `doctor` to read its headers.
   virtual HttpResponse get_unsigned(const std::string& key, const Cancel& cancel) = 0;
+  // The path of every object. Unlike `list`, it includes those that cannot be keys.
+  virtual std::vector<std::string> all_paths(const Cancel& cancel) = 0;
 };
 
 std::shared_ptr<RemoteStore> open_http_store(const std::string& location,

@@ -143,20 +143,16 @@ class S3Store final : public RemoteStore {
 
   std::vector<StoredObject> list(const std::string& prefix, const Cancel& cancel) override {
     check_prefix(prefix);
-    S3Call call = listing(prefix);
-    std::vector<StoredObject> listed;
-    std::set<std::string> tokens;
-    for (;;) {
-      const ListPage page =
-          retrying("list", prefix, cancel, [&] { return parse_page(client_.send(call, cancel)); });
-      listed.insert(listed.end(), page.objects.begin(), page.objects.end());
-      if (page.next.empty()) break;
-      if (!tokens.insert(page.next).second) {
-        fail(Code::kUnavailable, "the listing of {} goes round in a circle", describe());
-      }
-      call.query["continuation-token"] = page.next;
+    return objects_under(client_.bucket().prefix, prefix, list_pages(prefix, cancel));
+  }
+
+  std::vector<std::string> all_paths(const Cancel& cancel) override {
+    const std::string& root = client_.bucket().prefix;
+    std::vector<std::string> paths;
+    for (const StoredObject& object : list_pages("", cancel)) {
+      if (object.key.starts_with(root)) paths.push_back(object.key.substr(root.size()));
     }
-    return objects_under(client_.bucket().prefix, prefix, listed);
+    return paths;
   }
 
   HttpResponse get_unsigned(const std::string& key, const Cancel& cancel) override {
@@ -177,6 +173,24 @@ class S3Store final : public RemoteStore {
   [[nodiscard]] S3Call listing(const std::string& prefix) const {
     return {.query = {{"list-type", "2"}, {"prefix", client_.bucket().prefix + prefix}},
             .request = {.max_bytes = kLargestListPage}};
+  }
+
+  // By their whole names in the bucket.
+  std::vector<StoredObject> list_pages(const std::string& prefix, const Cancel& cancel) {
+    S3Call call = listing(prefix);
+    std::vector<StoredObject> listed;
+    std::set<std::string> tokens;
+    for (;;) {
+      const ListPage page =
+          retrying("list", prefix, cancel, [&] { return parse_page(client_.send(call, cancel)); });
+      listed.insert(listed.end(), page.objects.begin(), page.objects.end());
+      if (page.next.empty()) break;
+      if (!tokens.insert(page.next).second) {
+        fail(Code::kUnavailable, "the listing of {} goes round in a circle", describe());
+      }
+      call.query["continuation-token"] = page.next;
+    }
+    return listed;
   }
 
   // Empty if the key is absent.

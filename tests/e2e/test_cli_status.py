@@ -49,6 +49,17 @@ def test_a_prefix_lists_its_streams(pulse, run, remote):
     assert len(pulse.lines("status", bucket, **remote.direct)) == 3
 
 
+def test_streams_are_listed_whatever_they_are_called(pulse, run, remote, tmp_path):
+    names = ["lr=1e-6,seed=0", "my run/é+1"]
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/loop").symlink_to(".")
+    for prefix in ("runs", f"s3://{remote.bucket}/runs"):
+        for name in names:
+            pulse("publish", run[0], f"{prefix}/{name}", **remote.direct)
+        table = pulse("status", prefix, **remote.direct).stdout.splitlines()
+        assert [row.split("  ")[0] for row in table[1:]] == names
+
+
 def test_followers_report_elsewhere_and_are_listed(pulse, publish, run, tmp_path):
     publish(run[:3])
     pulse("pin", "s", 1, "prod")
@@ -137,3 +148,13 @@ def test_publish_leaves_its_metrics_in_a_file(pulse, run, tmp_path):
     assert (values["version"], values["versions_total"], values["pending_versions"]) == (1, 1, 0)
     assert values["uploaded_bytes_total"] == values["version_bytes"] == sent["bytes"]
     assert values["changed_ratio"] == pytest.approx(sent["share_changed"])
+
+
+def test_a_move_that_is_cut_short_is_no_fault_in_a_signed_stream(pulse, run, remote):
+    pulse("keygen", "key")
+    pulse("publish", run[0], remote.location, "--key", "key", **remote.direct)
+    remote.proxy.inject("403", "PUT", "pins/prod")
+    pulse.fails("pin", remote.location, 0, "prod", "--move", "--key", "key", **remote.proxied)
+    assert len(remote.objects("pins/")) == 1
+    for command in ("verify", "log", "status"):
+        assert not pulse(command, remote.location, "--trust", "key.pub", **remote.direct).stderr

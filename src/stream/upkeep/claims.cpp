@@ -1,5 +1,7 @@
 #include "stream/upkeep/claims.h"
 
+#include "stream/upkeep/pin.h"
+
 namespace pulse {
 namespace {
 
@@ -12,9 +14,10 @@ void for_each_pin(History& history, const std::string& stream_id,
     const std::string name = object.key.substr(keys::kPins.size());
     if (!keys::is_name(name)) continue;
     try {
+      const bool needs_no_signer = is_fork_pin(name) || is_temporary_pin(name);
       const std::optional<VersionRecord> pin =
-          is_fork_pin(name) ? History(history.stream(), {}, history.cancel()).pin(name)
-                            : history.pin(name);
+          needs_no_signer ? History(history.stream(), {}, history.cancel()).pin(name)
+                          : history.pin(name);
       if (pin && pin->stream == stream_id) visit(*pin);
     } catch (const Error& error) {
       if (!is_unusable(error)) throw;
