@@ -1,10 +1,14 @@
 #include "checkpoint/cast.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/scan.h"
+#include "checkpoint/step.h"
 #include "command.h"
+#include "publish/archive.h"
 #include "publish/state_cache.h"
 #include "pulse/publisher.h"
 #include "reports.h"
 #include "stopwatch.h"
+#include "store/key.h"
 #include "stream/access.h"
 #include "stream/timed_stream.h"
 #include "tensor/file_names.h"
@@ -62,13 +66,15 @@ void print_published(Console& console, const Receipt& receipt,
                  {describe(commit.info, receipt.starts_anchor(), elapsed)});
 }
 
-// If the stream is left out after a pattern, the last checkpoint would be taken for it.
-void refuse_checkpoint_as_stream(const std::string& location) {
+// If the stream is left out after a pattern, the last checkpoint would be taken for it. That one
+// may have no weights yet.
+void refuse_checkpoint_as_stream(const std::vector<std::filesystem::path>& checkpoints,
+                                 const std::string& location) {
   std::error_code absent;
-  if (is_stream(location) || !std::filesystem::is_directory(location, absent) ||
-      std::ranges::none_of(names_in(location), is_safetensors)) {
-    return;
-  }
+  if (is_stream(location) || !std::filesystem::is_directory(location, absent)) return;
+  const bool is_next_save = checkpoints.size() > 1 && checkpoint_step(location) &&
+                            !fs::exists(fs::path(location) / kProbeKey, absent);
+  if (!is_next_save && std::ranges::none_of(names_in(location), is_safetensors)) return;
   wrong_usage(
       fmt::format("{} is a checkpoint, and the last argument must be the stream", quote(location)));
 }
@@ -153,7 +159,9 @@ class PublishCommand : public Command {
 
   void run(Console& console, const RunOptions& run) override {
     const Stopwatch watch;
-    refuse_checkpoint_as_stream(stream_.location());
+    refuse_checkpoint_as_stream(checkpoints_, stream_.location());
+    if (!cast_.keep.empty())
+      check_kept_names(*Checkpoint::open(in_step_order(checkpoints_)[0].path, {})->layout(), cast_);
     const Stream stream = stream_.open();
     options_.key = key_.load();
     options_.retention =

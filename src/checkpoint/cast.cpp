@@ -125,6 +125,10 @@ FileEntry with_total_size(const FileEntry& index, const std::map<std::string, ui
   return FileEntry::make(index.path, false, bytes_of(json));
 }
 
+bool name_matches(const std::string& name, const std::string& pattern) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+}
+
 // Returns `layout` itself if no tensor is cast.
 LayoutPtr cast_layout(const LayoutPtr& layout, const Cast& cast) {
   const FileEntry* config = layout->find_file(kConfigFile);
@@ -135,9 +139,8 @@ LayoutPtr cast_layout(const LayoutPtr& layout, const Cast& cast) {
     // The other tensors of a quantised model are scales, which keep their precision.
     if (quantised && !name.ends_with(".weight") && !name.ends_with(".bias")) return false;
     return !torch_name(dtype).empty() && dtype != cast.dtype &&
-           std::ranges::none_of(cast.keep, [&](const std::string& pattern) {
-             return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
-           });
+           std::ranges::none_of(
+               cast.keep, [&](const std::string& pattern) { return name_matches(name, pattern); });
   };
   std::vector<FileEntry> files = layout->files();
   std::map<std::string, uint64_t> sizes;
@@ -196,6 +199,16 @@ class CastWeights final : public Weights {
 };
 
 }  // namespace
+
+void check_kept_names(const Layout& layout, const Cast& cast) {
+  for (const std::string& pattern : cast.keep) {
+    const auto is_kept = [&](const TensorInfo& info) { return name_matches(info.name, pattern); };
+    if (std::ranges::any_of(layout.tensors(), is_kept)) continue;
+    fail(Code::kInvalidArgument,
+         "no tensor's name matches {}; a pattern must match a whole name, as '*.bias' does",
+         quote(pattern));
+  }
+}
 
 std::optional<Dtype> parse_cast_dtype(std::string_view name) {
   for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32}) {

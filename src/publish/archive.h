@@ -12,8 +12,9 @@ struct SavedStep {
   std::optional<uint64_t> step;
 };
 
-// If no checkpoint states its step, they stay in the order given, unless that looks like a shell's
-// sorting of numbers as text. Throws kInvalidArgument if the order is in doubt.
+// If no checkpoint states its step, paths that differ only in their numbers go in the order of
+// those, and others stay in the order given. A link to another of them is left out. Throws
+// kInvalidArgument if the order is in doubt, or if they are parts of one model.
 std::vector<SavedStep> in_step_order(const std::vector<fs::path>& checkpoints);
 
 // The versions that a stream had when this was made.
@@ -29,12 +30,15 @@ class ArchiveIndex {
   [[nodiscard]] bool is_newest(const VersionInfo& version) const {
     return version.version == versions_.back()->version;
   }
+  // Whether the stream has the checkpoint, and a revert has since gone back to before it.
+  [[nodiscard]] bool was_undone(const SavedStep& save, const Cast& cast) const;
   // Warns if publishing this checkpoint last takes the stream back to an earlier step.
   void warn_if_behind(const SavedStep& save) const;
 
  private:
   RunOptions run_;
   std::vector<ManifestPtr> versions_;
+  std::map<uint64_t, uint64_t> undone_;  // The step of each version that a revert has undone.
   uint64_t floor_ = 0;
 };
 

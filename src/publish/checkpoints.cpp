@@ -107,18 +107,21 @@ void Publisher::publish_checkpoints(const std::vector<fs::path>& checkpoints,
   const std::vector<SavedStep> saves = in_step_order(checkpoints);
   impl_->flush(cancel);
   const ArchiveIndex stored(impl_->stream(), options.key, run);
+  // Workers take the newest version, so the stream must end with the last checkpoint that still
+  // counts, and not with a step that was only filled in.
+  const SavedStep* last = &saves.back();
+  while (last != saves.data() && stored.was_undone(*last, cast)) --last;
   bool has_published = false;
   bool ends_on_earlier = false;  // An earlier run filled in a step, and was stopped.
   for (const SavedStep& save : saves) {
     std::optional<VersionInfo> found = stored.find(save, cast);
-    // Workers take the newest version, so it must not be a step that was only filled in.
-    if (found && (has_published || ends_on_earlier) && &save == &saves.back()) found.reset();
+    if (found && (has_published || ends_on_earlier) && &save == last) found.reset();
     if (found) {
       ends_on_earlier = ends_on_earlier || (stored.is_newest(*found) && !found->reverts_to);
       on_each({save.path, *std::move(found)});
       continue;
     }
-    if (&save == &saves.back()) stored.warn_if_behind(save);
+    if (&save == last) stored.warn_if_behind(save);
     const Receipt receipt = publish_checkpoint(save.path, version, cancel, cast);
     if (!cast.dtype && !has_published)
       note_if_mostly_f32(*impl_->mirror(cancel).label()->layout, options.observer);

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness import files_of
+from harness import files_of, write_safetensors
 
 
 @pytest.fixture
@@ -44,6 +44,41 @@ def test_other_weights_under_a_known_step_are_published_and_the_newest_stays_las
     assert all(line["skipped"] for line in pulse.lines("publish", *save(), "s"))
 
 
+def test_a_run_that_was_stopped_after_filling_in_a_step_is_finished(pulse, save):
+    first, last = save(at1=0, at3=2)
+    pulse("publish", first, last, "s")
+    pulse("publish", *save(at2=1)[:2], "s")
+    lines = pulse.lines("publish", *save(), "s")
+    assert outcomes(lines) == [(1, 0, True), (2, 2, True), (3, 3, False)]
+
+
+def test_a_checkpoint_that_a_revert_has_undone_is_not_published_again(pulse, save):
+    pulse("publish", *save(at10=0, at20=1, at30=2, at40=3), "s")
+    pulse("revert", "s", 1)
+    assert all(line["skipped"] for line in pulse.lines("publish", *save(), "s"))
+    for saved, newest_step in (({"at5": 4}, 20), ({"at30": 5}, 30), ({}, 30), ({"at50": 6}, 50)):
+        pulse("publish", *save(**saved), "s")
+        assert pulse.lines("log", "s")[-1]["step"] == newest_step
+    assert [entry["step"] for entry in pulse.lines("log", "s")[4:]] == [20, 5, 20, 30, 50]
+
+
+@pytest.mark.parametrize("name", ["{}", "epoch_{}/hf/", "epoch0globalstep{:02}"])
+def test_names_that_state_no_step_go_by_their_numbers(pulse, run, tmp_path, name):
+    paths = [f"out/{name.format(number)}" for number in (0, 1, 9, 10, 100)]
+    for checkpoint, path in zip(run, paths, strict=False):
+        shutil.copytree(checkpoint, tmp_path / path)
+    (tmp_path / "out/best").symlink_to(tmp_path / paths[2])
+    lines = pulse.lines("publish", "out/best/", *(paths[n] for n in (3, 1, 4, 0, 2)), "s")
+    assert [line["checkpoint"] for line in lines] == paths
+
+
+def test_a_link_to_one_of_the_checkpoints_is_left_out(pulse, save, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/checkpoint-last").symlink_to("checkpoint-2")
+    lines = pulse.lines("publish", *save(at1=0, at2=1), "s")
+    assert outcomes(lines) == [(1, 0, False), (2, 1, False)]
+
+
 def test_a_half_written_checkpoint_stops_it_after_the_earlier_ones(pulse, save):
     checkpoints = save(at1=0, at2=1, at3=2)
     (checkpoints[2] / "model.safetensors").write_bytes(
@@ -58,12 +93,21 @@ def test_mistakes_publish_nothing(pulse, save, run, tmp_path):
     before = files_of(tmp_path)
     assert "must be the stream" in pulse.fails("publish", *checkpoints, status=2)
     assert "must be the stream" in pulse.fails("publish", *checkpoints[:2], status=2)
+    (begun := tmp_path / "out/checkpoint-5").mkdir()
+    assert "must be the stream" in pulse.fails("publish", *checkpoints, f"{begun}/", status=2)
     assert files_of(tmp_path) == before
     assert "one step" in pulse.fails("publish", *checkpoints, "s", "--step", 4, status=2)
-    assert "both have step 1" in pulse.fails("publish", *checkpoints, checkpoints[0], "s", status=2)
+    twin = shutil.copytree(run[4], tmp_path / "other/checkpoint-1")
+    assert "both have step 1" in pulse.fails("publish", *checkpoints, twin, "s", status=2)
     assert "does not state" in pulse.fails("publish", *checkpoints, run[4], "s", status=2)
     assert "does not exist" in pulse.fails("publish", *checkpoints, "out/checkpoint-4", "s")
     assert "bfloat16" in pulse.fails("publish", *checkpoints, "s", "--dtype", "int8", status=2)
-    unlabelled = [shutil.copytree(run[0], tmp_path / name) for name in ("v10", "v9")]
+    cast = "--dtype", "float16", "--keep-dtype", "*.0.weight", "--keep-dtype", "weight"
+    assert "matches 'weight'" in pulse.fails("publish", *checkpoints, "s", *cast, status=2)
+    shards = [tmp_path / f"one/model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for shard in shards:
+        write_safetensors(shard, {shard.stem: ("U8", [1], b"1")})
+    assert "give its folder" in pulse.fails("publish", *shards, "s", status=2)
+    unlabelled = [shutil.copytree(run[0], tmp_path / name) for name in ("v10", "final", "v9")]
     assert "list them in order" in pulse.fails("publish", *unlabelled, "s", status=2)
     assert not (tmp_path / "s/versions").exists()
