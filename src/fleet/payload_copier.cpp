@@ -210,6 +210,7 @@ void PayloadCopier::copy_base_copy(History& source, const BaseModel& model) {
   }
   replica_.store().put(keys::base_copy(model), BaseCopy{theirs->target, theirs->data}.encode(),
                        false, cancel);
+  remove_other_base_copies(replica_.stream().access(), model, cancel);
   base_folder_ = theirs->data.folder;
 }
 

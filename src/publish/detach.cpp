@@ -81,20 +81,6 @@ BaseCopy upload_copy(const Stream& stream, const BaseTable& table, const BaseTen
   }
 }
 
-// Garbage collection leaves these folders alone, since it cannot tell whether one is still
-// uploading. Once a copy has its record, no other can get one.
-void remove_other_copies(const StreamAccess& access, const BaseModel& model, const Cancel& cancel) {
-  const std::string all = fmt::format("{}{}", keys::kData, keys::kBaseCopyFolder);
-  const std::vector<StoredObject> objects = access.store->list(std::string(keys::kData), cancel);
-  const std::optional<VersionPayload> copy = find_base_copy(access, model, cancel);
-  if (!copy) return;
-  const std::string kept = fmt::format("{}{}/", keys::kData, copy->data.folder);
-  for (const StoredObject& object : objects) {
-    if (object.key.starts_with(all) && !object.key.starts_with(kept))
-      access.store->remove(object.key, cancel);
-  }
-}
-
 }  // namespace
 
 Detached detach(const Stream& stream, const fs::path& seed, const RunOptions& run) {
@@ -119,7 +105,7 @@ Detached detach(const Stream& stream, const fs::path& seed, const RunOptions& ru
     }
     result.uploaded_bytes = copy.data.bytes;
   }
-  remove_other_copies(access, *model, run.cancel);
+  remove_other_base_copies(access, *model, run.cancel);
   // The user may now delete the base.
   if (before != CopyState::kSound && check_copy(access, *model, run.cancel) != CopyState::kSound) {
     fail(Code::kCorrupt, "the copy of the base does not read back as it was written; try again");

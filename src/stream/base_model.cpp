@@ -76,4 +76,17 @@ std::optional<VersionPayload> find_base_copy(const StreamAccess& access, const B
   });
 }
 
+void remove_other_base_copies(const StreamAccess& access, const BaseModel& model,
+                              const Cancel& cancel) {
+  const std::string all = fmt::format("{}{}", keys::kData, keys::kBaseCopyFolder);
+  const std::vector<StoredObject> objects = access.store->list(std::string(keys::kData), cancel);
+  const std::optional<VersionPayload> copy = find_base_copy(access, model, cancel);
+  if (!copy) return;
+  const std::string kept = fmt::format("{}{}/", keys::kData, copy->data.folder);
+  for (const StoredObject& object : objects) {
+    if (object.key.starts_with(all) && !object.key.starts_with(kept))
+      access.store->remove(object.key, cancel);
+  }
+}
+
 }  // namespace pulse

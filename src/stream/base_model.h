@@ -41,4 +41,9 @@ BaseTable fetch_base_table(const StreamAccess& access, const BaseModel& model,
 std::optional<VersionPayload> find_base_copy(const StreamAccess& access, const BaseModel& model,
                                              const Cancel& cancel);
 
+// Deletes the copies that the record does not name. Garbage collection leaves them alone, since it
+// cannot tell whether one is still uploading. Once a copy has its record, no other can get one.
+void remove_other_base_copies(const StreamAccess& access, const BaseModel& model,
+                              const Cancel& cancel);
+
 }  // namespace pulse

@@ -53,6 +53,12 @@ def test_a_replica_follows_a_fork_to_its_parent_and_later_stands_alone(
     pulse("pull", "far/f", "b")
     assert files_of(tmp_path / "a") == files_of(tmp_path / "b") == files_of(run[4])
 
+    # A copy of the base that was made anew takes the place of the old one.
+    flip_bit(next(tmp_path.glob("f/data/base-*/part-*")))
+    pulse("detach", "f")
+    pulse("copy", "f", "far/f")
+    assert copied_files(tmp_path / "far/f") == copied_files(tmp_path / "f")
+
 
 def test_mistakes_are_refused_and_cost_nothing(pulse, publish, run, tmp_path):
     publish(run[:2])
