@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_rl import _core
+from pulse_rl._errors import WrongBaseError
 from pulse_rl._fleet import StreamStatus, status
 from pulse_rl._options import open_stream
 from pulse_rl._receive.subscriber import Subscriber
@@ -41,7 +42,7 @@ class StreamHistory:
     anchor_bytes: dict[int, int]  # By version, for those that are also stored as patches.
     status: StreamStatus
     changes: TensorChanges | None
-    is_too_large: bool  # Whether that is why there are no `changes`.
+    why_no_changes: str  # What the reader can do to see them, if anything.
 
 
 def is_stream(name: str) -> bool:
@@ -59,15 +60,25 @@ def read_history(location: str, label: str, counted: int | None, seed: str | Non
         if size is not None and not info.full
     }
     newest = versions[-1]
-    is_too_large = counted is None and newest.dense_bytes > _LARGEST_BY_DEFAULT
     start = max(
         newest.version - (DEFAULT_VERSIONS if counted is None else counted), now.oldest_kept
     )
-    changes = None
-    if start < newest.version and not is_too_large:
-        _logger.info("counting changes, which takes %s of weights", units.size(newest.dense_bytes))
-        changes = _count_changes(location, start, newest.version, seed)
-    return StreamHistory(label, versions, anchors, now, changes, is_too_large)
+    changes, why_not = None, ""
+    dense = units.size(newest.dense_bytes)
+    if counted is None and newest.dense_bytes > _LARGEST_BY_DEFAULT:
+        why_not = (
+            f"To see where the model changes, add --changes {DEFAULT_VERSIONS}. That downloads the "
+            f"weights, and holds {dense} in memory."
+        )
+    elif start < newest.version:
+        _logger.info("counting changes, which takes %s of weights", dense)
+        try:
+            changes = _count_changes(location, start, newest.version, seed)
+        except WrongBaseError:
+            if counted is not None or seed is not None:
+                raise
+            why_not = f"To see where the model changes, give its base, {newest.base}, as --seed."
+    return StreamHistory(label, versions, anchors, now, changes, why_not)
 
 
 def _count_changes(location: str, start: int, last: int, seed: str | None) -> TensorChanges:

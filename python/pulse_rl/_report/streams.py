@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from pulse_rl._records import VersionInfo
 from pulse_rl._report import units
 from pulse_rl._report.blocks import Axis, Bars, Curve, Grid, Note, Plot, Section, Table
-from pulse_rl._report.stream_history import DEFAULT_VERSIONS, StreamHistory, TensorChanges
+from pulse_rl._report.stream_history import StreamHistory, TensorChanges
 
 # The first number in a tensor's name is taken for its layer. Any others count experts.
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,6}(?![^.])")
@@ -46,11 +46,8 @@ def _notes(stream: StreamHistory) -> list[str]:
             f"{len(diverged)} of the versions have NaN or infinite weights. The first is version "
             f"{diverged[0]}, and the last is version {diverged[-1]}."
         )
-    if stream.is_too_large:
-        notes.append(
-            f"To see where the model changes, add --changes {DEFAULT_VERSIONS}. That downloads the "
-            f"weights, and holds {units.size(stream.versions[-1].dense_bytes)} in memory."
-        )
+    if stream.why_no_changes:
+        notes.append(stream.why_no_changes)
     return notes
 
 

@@ -50,3 +50,15 @@ def test_only_versions_that_are_kept_are_counted_and_nan_is_pointed_out(report, 
     assert page.summary()["versions"] == ["5", "2"]
     assert "Changes by layer" not in page.figures
     assert "The first is version 1" in page.text and "NaN or infinite weights" in page.figures
+
+
+def test_a_stream_whose_base_is_not_at_hand_still_shows_its_history(report, run):
+    pulse_rl.pull(run, "base", version=0)
+    with pulse_rl.Publisher("on-base", base="base") as publisher:
+        for version in (1, 2):
+            pulse_rl.pull(run, "saved", version=version)
+            publisher.publish_checkpoint("saved")
+    page = report("on-base")
+    assert "give its base, the checkpoint 'base', as --seed" in page.text
+    assert "Weights changed" in page.figures and "Changes by layer" not in page.figures
+    assert "Changes by layer" in report("on-base", "--seed", "base").figures
