@@ -104,21 +104,23 @@ void FolderHolder::matched_version(const Layout& layout) {
 void FolderHolder::keep_base(const Observer& observer) {
   const fs::path kept = kept_base_folder(folder_.path());
   try {
+    // What was kept before may be sharded in another way. The folder has the base until its commit.
+    fs::remove_all(kept);
     for (const FileEntry& file : present_->layout()->files()) {
       if (!file.holds_tensors) continue;
       const fs::path link = kept / file.path;
       make_folders(link.parent_path());
-      fs::remove(link);
       fs::create_hard_link(fs::canonical(folder_.path() / file.path), link);
     }
     sync_tree(kept);
-    observer.note(fmt::format("the base stays in {}, for going back to earlier versions",
-                              quote(kept.string())));
-  } catch (const std::runtime_error& error) {
-    observer.warn(fmt::format(
-        "the base could not be kept, so going back to an earlier version will need a seed: {}",
-        error.what()));
+  } catch (const fs::filesystem_error& error) {
+    fail(Code::kIo,
+         "{} holds the stream's base, which cannot be kept in {} ({}); pull into another folder, "
+         "with this one as the seed",
+         quote(folder_.path().string()), quote(kept.string()), error.code().message());
   }
+  observer.note(fmt::format("the base stays in {}, for going back to earlier versions",
+                            quote(kept.string())));
 }
 
 std::shared_ptr<const Weights> FolderHolder::kept_base() const {

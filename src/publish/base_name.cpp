@@ -18,6 +18,29 @@ std::string name_as_neighbour(const Stream& fork, const Stream& parent, const fs
   return fork.access().open_neighbour(name)->describe() == parent.describe() ? name : "";
 }
 
+void pin_parent(const Stream& parent, BaseModel& model, const std::optional<SigningKey>& key,
+                const RunOptions& run) {
+  // Each fork has a pin of its own, so that releasing one does not expose another.
+  const std::string name = "fork-" + random_hex(8);
+  try {
+    pin(parent, model.version, name, key, run.cancel);
+    model.pin = name;
+  } catch (const Error& error) {
+    if (error.code() != Code::kDenied) throw;
+    if (!model.name.empty()) {
+      fail(error.code(),
+           "version {} of the parent cannot be pinned, so its garbage collection would break the "
+           "fork; allow this publisher to list the parent and to write under its pins/: {}",
+           model.version, error.what());
+    }
+    // A store elsewhere has its own owner, who decides what stays there.
+    run.observer.warn(
+        fmt::format("version {} of the parent could not be pinned, so its garbage collection may "
+                    "break this fork; have it pinned, or run `pulse detach`: {}",
+                    model.version, error.what()));
+  }
+}
+
 BaseModel resolve_parent(const BaseName& name, const Stream& fork,
                          const std::optional<SigningKey>& key, const RunOptions& run) {
   const Stream parent(name.seed.string(), fork.access().transfers);
@@ -29,23 +52,11 @@ BaseModel resolve_parent(const BaseName& name, const Stream& fork,
                                       model.version = version->version;
                                       model.manifest = version->hash;
                                     });
-  try {
-    // Each fork has a pin of its own, so that releasing one does not expose another.
-    const std::string pin_name = "fork-" + random_hex(8);
-    pin(parent, model.version, pin_name, key, run.cancel);
-    model.pin = pin_name;
-  } catch (const Error& error) {
-    // A store that others can only read has its own owner, who decides what stays there.
-    if (error.code() != Code::kDenied) throw;
-    run.observer.warn(
-        fmt::format("version {} of the parent could not be pinned, so its garbage collection may "
-                    "break this fork; "
-                    "have it pinned, or run `pulse detach`: {}",
-                    model.version, error.what()));
-  }
+  pin_parent(parent, model, key, run);
   if (model.name.empty()) {
     run.observer.warn(
-        fmt::format("{} does not lie beside this stream, so workers must give it as their seed",
+        fmt::format("{} does not lie beside this stream under a name of only letters, digits, '.', "
+                    "'_' and '-', so workers must give it as their seed",
                     parent.describe()));
   }
   return model;

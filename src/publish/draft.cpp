@@ -242,13 +242,8 @@ void Draft::Impl::encode_again(VersionSummary& read, PendingVersion& pending) {
         if (base != nullptr) {
           const BaseDifference difference = check_base_was_read(*base, reads);
           read.counts.changed = difference.changed;
-          if (publisher_->newest() == nullptr) {
-            // What the base does not have is no mask.
-            NonFinite& counts = read.non_finite;
-            counts.initial = std::min(
-                counts.initial, counts.held - std::min(counts.held, difference.turned_non_finite));
-            counts.turned = counts.held - counts.initial;
-          }
+          if (publisher_->newest() == nullptr)
+            read.non_finite = first_on_base(read.non_finite, difference.turned_non_finite);
         }
         ByteWriter out;
         out.fixed(read);

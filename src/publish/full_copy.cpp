@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "publish/non_finite.h"
+
 namespace pulse {
 namespace {
 
@@ -18,6 +20,15 @@ Segment segment_of(const Mirror::Slot& slot, const Range& range, const OpenBase*
     };
   }
   return segment;
+}
+
+// The encoder's count also has every such weight of the tensors that the base lacks.
+uint64_t turned_on_base(const Mirror::Slots& slots, const OpenBase& base, uint64_t turned,
+                        const RunOptions& run) {
+  if (turned == 0) return 0;
+  Mirror::Slots others = slots;
+  std::erase_if(others, [&](const auto& named) { return base_of(named.second, &base) != nullptr; });
+  return turned - std::min(turned, count_non_finite(others, run).held);
 }
 
 }  // namespace
@@ -71,7 +82,7 @@ Bytes encode_full_copy(const Mirror::Slots& slots, const OpenBase* base, Codec c
   const std::vector<uint64_t> new_crcs = range_crcs(totals.after, slots.size());
   ByteWriter out;
   out.varint(totals.changed);
-  out.varint(totals.non_finite.turned);
+  out.varint(base != nullptr ? turned_on_base(slots, *base, totals.non_finite.turned, run) : 0);
   size_t number = 0;
   for (const auto& [name, slot] : slots) {
     if (new_crcs[number] != slot.crc)

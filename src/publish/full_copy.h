@@ -32,7 +32,8 @@ CopySizes estimate_sizes(const Mirror::Slots& slots, const OpenBase& base, Codec
 Bytes encode_full_copy(const Mirror::Slots& slots, const OpenBase* base, Codec codec,
                        Upload& upload, const RunOptions& run);
 
-// How many weights differ from the base, and how many of those are NaN or infinite only here.
+// How many weights differ from the base, and how many are NaN or infinite where the base has a
+// finite weight.
 struct BaseDifference {
   uint64_t changed = 0;
   uint64_t turned_non_finite = 0;

@@ -1,5 +1,6 @@
 #include "publish/non_finite.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "base/fail.h"
@@ -53,6 +54,11 @@ NonFinite non_finite_after(const Manifest* last, const NonFiniteEvidence& eviden
   const uint64_t seen = evidence.full ? 0 : std::min(held, evidence.change.turned);
   const uint64_t initial = std::min(held - seen, tally.infinite);
   return {last == nullptr ? held - initial : seen, held, initial};
+}
+
+NonFinite first_on_base(const NonFinite& counted, uint64_t turned_since_base) {
+  const uint64_t turned = std::clamp(turned_since_base, counted.turned, counted.held);
+  return {turned, counted.held, counted.held - turned};
 }
 
 NonFiniteTally count_non_finite(const Mirror::Slots& slots, const RunOptions& run) {

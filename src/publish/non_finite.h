@@ -24,6 +24,8 @@ std::optional<NonFinite> non_finite_after(const Manifest* last, const NonFiniteE
 // The same, once the weights have been counted.
 NonFinite non_finite_after(const Manifest* last, const NonFiniteEvidence& evidence,
                            const NonFiniteTally& tally);
+// Corrects a first version's count: an infinity where its base has a finite weight is no mask.
+NonFinite first_on_base(const NonFinite& counted, uint64_t turned_since_base);
 
 NonFiniteTally count_non_finite(const Mirror::Slots& slots, const RunOptions& run);
 

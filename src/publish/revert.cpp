@@ -31,8 +31,7 @@ void take_stream(Publisher::Impl& publisher, const VersionOptions& version, cons
     if (error.code() != Code::kFenced) throw;
     fail(Code::kFenced,
          "a trainer is running on the stream at {}, and its next step would undo the revert; stop "
-         "it "
-         "first, revert with takeover to make it stop, or move the workers' pin to the earlier "
+         "it first, revert with takeover to make it stop, or move the workers' pin to the earlier "
          "version",
          publisher.stream().describe());
   }

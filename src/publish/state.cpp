@@ -227,9 +227,9 @@ Plan Publisher::Impl::decide(const BeginArguments& call, const std::vector<Readi
     plan.anchor = next_anchor_need(call) != AnchorNeed::kNone && !anchors_.is_busy();
     if (call.version.anchor && !plan.anchor) log_->need_anchor(plan.version);
   }
-  if (plan.anchor ||
-      (plan.action == Action::kFull && !call.version.full && options_.codec != Codec::kDense))
-    plan.base_model = base_model_.usable();
+  if (plan.anchor) plan.base_model = base_model_.for_anchor();
+  if (plan.action == Action::kFull && !call.version.full && options_.codec != Codec::kDense)
+    plan.base_model = base_model_.for_full_version();
   return plan;
 }
 

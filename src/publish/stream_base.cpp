@@ -24,8 +24,7 @@ constexpr std::string_view kSeedFile = "base";
   }
   fail(Code::kWrongBase,
        "the base, {}, shares no tensor's name with these weights; name the model that the run "
-       "started "
-       "from, or no base for an adapter",
+       "started from, or no base for an adapter",
        model.describe());
 }
 
@@ -99,14 +98,25 @@ void StreamBase::follow(const CommitLog::View& stream, const Cancel& cancel) {
   remember_seed();
 }
 
-std::optional<BaseModel> StreamBase::usable() const {
+std::optional<BaseModel> StreamBase::for_anchor() const {
   return has_left_ || (open_ && open_->has_failed) ? std::nullopt : named_;
+}
+
+// No patch leads to a full version, so running workers must take it too. One whose own weights were
+// its only copy of the base has overwritten them by now.
+std::optional<BaseModel> StreamBase::for_full_version() const {
+  return stream_is_new_ || (named_ && can_be_downloaded(*named_)) ? for_anchor() : std::nullopt;
 }
 
 void StreamBase::note_full_copy(bool on_base) {
   has_left_ = !on_base;
   // If the first version does not need the base, none will, and the stream keeps format 1.
   if (!on_base) release_if_unused(context_.stop);
+  if (stream_is_new_ && named_ && named_->kind == BaseModel::Kind::kCheckpoint) {
+    context_.options.observer.note(
+        fmt::format("keep {} as it is: the stream needs that base until `pulse detach` has run",
+                    quote(seed_.string())));
+  }
   stream_is_new_ = false;
 }
 
@@ -132,7 +142,13 @@ std::shared_ptr<const Weights> StreamBase::open_by_name(const BaseModel& model,
   CatchUpOptions options = search_options(run, context_.ranks.leads());
   options.seed.clear();
   options.forks_followed = 1;
-  return open_version(history, history.manifest(model.version), options).weights;
+  try {
+    return open_version(history, history.manifest(model.version), options).weights;
+  } catch (const BaseUnavailable& error) {
+    if (error.code() != Code::kWrongBase) throw;
+    fail(error.code(), "run `pulse detach` on the parent first, since its own base is missing: {}",
+         error.what());
+  }
 }
 
 void StreamBase::open_for_new_stream(BaseModel model, const Layout* layout, const RunOptions& run) {

@@ -23,16 +23,18 @@ class StreamBase {
 
   // On the leading rank, each time that the stream has been opened.
   void follow(const CommitLog::View& stream, const Cancel& cancel);
-  // On the leading rank: what the next manifest names, and what its full copy may build on.
+  // On the leading rank: what the next manifest names, and what each kind of full copy may build
+  // on.
   [[nodiscard]] const std::optional<BaseModel>& named() const { return named_; }
-  [[nodiscard]] std::optional<BaseModel> usable() const;
+  [[nodiscard]] std::optional<BaseModel> for_anchor() const;
+  [[nodiscard]] std::optional<BaseModel> for_full_version() const;
   // On the leading rank, before a version with a full copy is sent. Never throws.
   void note_full_copy(bool on_base);
 
   // If a parent was pinned for a first version that was never sent, removes that pin. Never throws.
   void release_if_unused(const Cancel& cancel);
 
-  // Every rank calls this, with `usable` as the leading rank had it, once the mirrors hold a
+  // Every rank calls this, with the model that the leading rank chose, once the mirrors hold a
   // version that needs a full copy. Null if that copy should be dense. Only the leading rank has
   // `layout`.
   OpenBasePtr agree_on_use(const BaseModel& model, const Mirror::Slots& slots, const Layout* layout,

@@ -12,6 +12,11 @@ class BaseUnavailable : public Error {
   using Error::Error;
 };
 
+// Whether a worker that has no copy of the base can get one without being told where.
+inline bool can_be_downloaded(const BaseModel& model) {
+  return model.kind != BaseModel::Kind::kCheckpoint && !model.name.empty();
+}
+
 Hash tensor_sha256(const Weights& weights, size_t tensor, const Cancel& cancel);
 
 // The stream that a fork builds on: the seed if that is it, or else the neighbour that the fork

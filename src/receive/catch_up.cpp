@@ -3,7 +3,6 @@
 #include "receive/base_search.h"
 #include "receive/seed.h"
 #include "receive/seed_match.h"
-#include "stream/crc_list.h"
 #include "stream/router.h"
 
 namespace pulse {
@@ -50,40 +49,6 @@ bool have_their_crcs(const Weights& weights, const Extents& tensors, const RunOp
 
 bool starts_on_base(std::span<const VersionPayload> payloads) {
   return !payloads.empty() && payloads[0].data.on_base;
-}
-
-// Holds no weights, and leaves a version in its download.
-class ReplayHolder final : public Holder {
- public:
-  explicit ReplayHolder(bool verifies) : verifies_(verifies) {}
-
-  std::optional<Holding> holding(const std::function<LayoutPtr()>& /*wanted_layout*/) override {
-    return std::nullopt;
-  }
-  [[nodiscard]] bool starts_from_seed() const override { return true; }
-  std::unique_ptr<Staged> stage(Download& download, const Manifest& /*version*/,
-                                const RunOptions& run) override {
-    auto staged = std::make_unique<Staged>();
-    staged->decoded = {&download.replay(), &download.replay()};
-    if (verifies_) staged->decoded.crcs = replay_all(download.replay(), run, nullptr).crcs;
-    return staged;
-  }
-
- private:
-  bool verifies_;
-};
-
-// Null if the version can only be verified whole.
-SubsetPtr subset_of(History& history, const Manifest& version, const TensorNames& names) {
-  if (version.sha256 || !version.has_crc_list) return nullptr;
-  try {
-    const LayoutPtr layout = fetch_layout(history, version, {});
-    return std::make_shared<const Subset>(Subset{
-        names, fetch_crc_list(history.stream().access(), version, *layout, history.cancel())});
-  } catch (const Error& error) {
-    if (!is_unusable(error)) throw;
-    return nullptr;
-  }
 }
 
 // The state of one call of `catch_up`.
@@ -309,8 +274,11 @@ void CatchUp::follow_route(const Route& route, const std::vector<VersionPayload>
   if (holds_only_base) holder_.matched_version(*result_.download->replay().layout());
   const Clock::time_point planned = Clock::now();
   result_.staged = stage_verified(holder_, *result_.download, *target_, run_);
-  if (holds_only_base && target_->base_model->kind == BaseModel::Kind::kCheckpoint)
+  // A tensor from another place shows that the base has been kept already, or is in the stream.
+  if (holds_only_base && !can_be_downloaded(*target_->base_model) &&
+      base_->tensors_from(BaseSearch::Source::kOther) == 0) {
     holder_.keep_base(run_.observer);
+  }
 
   Arrival& arrival = result_.arrival;
   if (!from_held) arrival.anchor = route.from;
@@ -374,17 +342,6 @@ void CatchUp::recover(const Route& route, std::span<const VersionPayload> payloa
 CaughtUp catch_up(Holder& holder, History& history, const ManifestPtr& version,
                   const CatchUpOptions& options) {
   return CatchUp(holder, history, version, options).run();
-}
-
-OpenVersion open_version(History& history, const ManifestPtr& version, CatchUpOptions options,
-                         const std::optional<TensorNames>& only) {
-  // The caller's own download may be using the cache and the fetched objects.
-  const DownloadOptions given = options.download;
-  options.download = {given.spool, {}, given.on_demand, given.observer};
-  if (only && !given.on_demand) options.download.subset = subset_of(history, *version, *only);
-  ReplayHolder holder(!given.on_demand);
-  const auto result = std::make_shared<const CaughtUp>(catch_up(holder, history, version, options));
-  return {{result, result->staged->decoded.weights}, result->arrival.downloaded_bytes};
 }
 
 LayoutPtr fetch_layout(History& history, const Manifest& version, const Holding& known) {

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from safetensors import deserialize
@@ -89,6 +91,34 @@ def test_a_folder_that_holds_the_base_is_brought_forward(pulse, publish, run, tm
     assert files_of(tmp_path / "model") == files_of(run[2])
 
 
+@pytest.mark.parametrize("base", ["checkpoint", "distant parent"])
+def test_a_folder_keeps_a_base_that_it_could_not_get_again(pulse, publish, run, tmp_path, base):
+    if base == "distant parent":
+        pulse("publish", run[0], "far/parent")
+    publish(run[:3], "--base", run[0] if base == "checkpoint" else "far/parent@0")
+    write_shards(tmp_path / "model", tensors_of(run[0]))
+    assert ".model.base" in pulse("pull", "s", "model").stderr
+    # Version 0 has the base's weights in other files, and is then kept in its place.
+    for version in (0, 2, 1, 0, 2, 1):
+        pulse("pull", "s", "model", "--version", version)
+        assert files_of(tmp_path / "model") == files_of(run[version])
+    assert stored_bytes(tmp_path / ".model.base") < DENSE * 1.1
+
+
+def test_a_base_that_cannot_be_kept_is_not_replaced(pulse, publish, run, tmp_path):
+    publish(run[1:2], "--base", run[0])
+    other_disk = Path("/dev/shm")
+    if not other_disk.is_dir() or other_disk.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir=other_disk) as elsewhere:
+        (tmp_path / "model").mkdir()
+        weights = tmp_path / "model/model.safetensors"
+        weights.symlink_to(shutil.copy(run[0] / weights.name, elsewhere))
+        assert "with this one as the seed" in pulse.fails("pull", "s", "model", code="io")
+        assert weights.is_symlink()
+        pulse("pull", "s", "out", "--seed", "model")
+
+
 def test_a_pull_never_replaces_the_publishers_own_base(pulse, publish, run, tmp_path):
     publish(run[:2], "--base", shutil.copytree(run[0], tmp_path / "base"))
     for version in (0, 1):
@@ -168,6 +198,7 @@ def test_detach_makes_every_version_restorable_without_the_base(pulse, publish, 
     pulse("keygen", "key")
     publish(run[1:4], "--base", run[0], "--key", "key")
     assert "publish --full" in pulse.fails("detach", "s", code="wrong_base")
+    assert "on the parent first" in pulse.fails("publish", run[4], "fork", "--base", "s")
     write_safetensors(tmp_path / "s/data/base-left/part-0-0", {})
     assert pulse.json("detach", "s", "--seed", run[0])["uploaded_bytes"] > DENSE / 2
     assert pulse.json("detach", "s")["uploaded_bytes"] == 0
@@ -312,9 +343,27 @@ def test_a_fork_reads_its_parent_whose_gc_keeps_that_version(pulse, publish, run
         pulse("pull", f"{server.url}/second", "out")
     assert files_of(tmp_path / "out") == files_of(run[4])
 
-    pulse("detach", "fork")
+    # The pin outlasts `detach`, for the replicas that do not have the copy yet.
+    (pin,) = pulse.json("status", "s")["pins"]
+    assert pin in pulse("detach", "fork").stderr and pin in pulse("status", "fork").stdout
+    assert pulse.json("gc", "s", *keep_little)["patches"] == []
+    pulse("unpin", "s", pin)
     assert pulse.json("gc", "s", *keep_little)["patches"] == [0, 1]
     assert pulse.json("verify", "second")["ok"]
+
+
+def test_each_fork_has_its_own_pin_unless_it_does_not_use_the_parent(pulse, publish, run, tmp_path):
+    publish(run[:1])
+    (unrelated,) = write_run(tmp_path / "unrelated", 1, seed=5)
+    write_safetensors(tmp_path / "adapter/model.safetensors", {"a": ("U8", [1], b"1")})
+    pulse("publish", unrelated, "far", "--base", "s@0")
+    pulse("publish", run[1], "full", "--base", "s@0", "--full")
+    pulse.fails("publish", "adapter", "refused", "--base", "s@0", code="wrong_base")
+    assert not pulse.json("status", "s")["pins"]
+    pulse("publish", run[1], "fork", "--base", "s@0")
+    (tmp_path / "fork").rename(tmp_path / "moved")
+    pulse("publish", run[2], "fork", "--base", "s@0")
+    assert len(pulse.json("status", "s")["pins"]) == 2
 
 
 def test_a_parent_elsewhere_is_read_only_if_the_worker_names_it(pulse, publish, run, tmp_path):
@@ -330,6 +379,10 @@ def test_a_parent_elsewhere_is_read_only_if_the_worker_names_it(pulse, publish, 
 def test_a_fork_in_a_bucket(pulse, remote, run, tmp_path):
     fork = f"{remote.location}-fork"
     pulse("publish", run[0], remote.location, **remote.direct)
+    remote.proxy.inject("403", "PUT", "pins/")
+    unpinned = "publish", run[1], "--base", f"{remote.location}@0"
+    assert "would break the fork" in pulse.fails(*unpinned, fork, code="denied", **remote.proxied)
+    assert "could not be pinned" in pulse(*unpinned, "elsewhere", **remote.proxied).stderr
     assert pulse.json("publish", run[1], fork, "--base", f"{remote.location}@0", **remote.direct)[
         "on_base"
     ]

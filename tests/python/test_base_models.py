@@ -72,18 +72,43 @@ def test_any_subscriber_takes_the_base_from_a_seed(stream, base, kind):
             assert update.info.anchor == (2 if version == 2 else None)
 
 
-def test_a_version_that_is_abandoned_is_followed_by_one_on_the_base(stream, base):
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_a_worker_that_has_overwritten_its_base_outlasts_an_abandoned_version(
+    stream, base, is_fork
+):
     def broken():
         yield "a", torch.zeros(10**7, dtype=torch.bfloat16)
         raise RuntimeError("out of memory")
 
-    with pulse_rl.Publisher(stream, base=base, buffer_bytes=1 << 20) as publisher:
-        publisher.publish(state_at(1))
+    if is_fork:
+        publish_steps(stream.with_name("parent"), None, [0])
+    named = stream.with_name("parent") if is_fork else base
+    model = state_at(0)
+    with (
+        pulse_rl.Publisher(stream, base=named, buffer_bytes=1 << 20) as publisher,
+        pulse_rl.Subscriber(stream, target=model) as subscriber,
+    ):
+        publisher.publish(state_at(1)).wait()
+        subscriber.stage().apply_to(model)
         with pytest.raises(RuntimeError):
             publisher.publish(broken())
-        assert publisher.publish(state_at(2)).wait().on_base
+        sent = publisher.publish(state_at(2)).wait()
+        assert (sent.full, sent.on_base) == (True, is_fork)
+        subscriber.stage().apply_to(model)
+    assert bits(model) == bits(state_at(2))
     assert pulse_rl.detach(stream, seed=base) > 0
     assert pulse_rl.revert(stream, 0).digest == pulse_rl.digest(state_at(1))
+
+
+def test_only_an_infinity_where_the_base_is_finite_counts_against_a_first_version(tmp_path):
+    state = state_at(0) | {"mask": torch.full((5,), -torch.inf).bfloat16()}
+    save_file(state, tmp_path / "masked.safetensors")
+    state["new mask"] = torch.full((3,), -torch.inf).bfloat16()
+    for name, value, expected in (("sound", 1, (0, 8, False)), ("bad", torch.inf, (1, 9, True))):
+        state["a"][0] = value
+        with pulse_rl.Publisher(tmp_path / name, base=tmp_path / "masked.safetensors") as publisher:
+            info = publisher.publish(state).wait()
+        assert (info.turned_non_finite, info.non_finite, info.has_diverged) == expected
 
 
 def test_a_base_that_is_overwritten_during_the_run_is_given_up(stream, base, caplog):

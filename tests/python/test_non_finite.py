@@ -57,6 +57,17 @@ def test_masks_that_were_there_from_the_start_are_no_divergence(stream):
     assert found == [(0, 5, False), (0, 5, False), (1, 6, True), (0, 5, False)]
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS[:4], torch.float8_e5m2])
+def test_a_nan_in_the_first_version_is_no_mask(stream, dtype):
+    weights = torch.tensor([torch.inf, -torch.inf, torch.nan, 1])
+    with pulse_rl.Publisher(stream, dtype=None) as publisher:
+        for value in (torch.nan, torch.nan, 2):
+            weights[2] = value
+            publisher.publish({"w": weights.to(dtype)})
+    found = [(v.turned_non_finite, v.non_finite, v.has_diverged) for v in pulse_rl.log(stream)]
+    assert found == [(1, 3, True), (0, 3, True), (0, 2, False)]
+
+
 def test_the_ranks_counts_add_up(stream):
     weights, versions = np.ones((2, 1000), np.float32), []
     for places, value in (((0, 0), 1), ((slice(None), 5), np.nan), ((1, 5), 0)):
