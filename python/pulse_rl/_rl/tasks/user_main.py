@@ -66,6 +66,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _as_score(value: Any, pass_reward: float) -> Score:
+    if isinstance(value, Score) and value.error:
+        return Score(0.0, False, str(value.error))
     reward = value.reward if isinstance(value, Score) else value
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(reward, str | bytes) and abs(number := float(reward)) < _LARGEST_REWARD:

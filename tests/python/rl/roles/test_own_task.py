@@ -1,6 +1,7 @@
 """A user's task through the roles, and what the run then shows of itself."""
 
 import json
+import re
 
 import pytest
 
@@ -32,7 +33,7 @@ def printed(cluster, capsys, *flags):
     return capsys.readouterr().out
 
 
-def test_a_run_logs_pass_at_1_and_prints_its_rollouts(own, capsys):
+def test_a_run_logs_pass_at_1_and_prints_its_rollouts(own, capsys, caplog):
     own.settings["sampling.rollouts"] = 32
     own.start("worker", changes={"task.reward": "absent:digits"})
     trainer = own.start("validator", "trainer")
@@ -54,6 +55,9 @@ def test_a_run_logs_pass_at_1_and_prints_its_rollouts(own, capsys):
         assert one["reward"] == (0 if fails else sum(map(str.isdigit, one["text"])) / 3)
         assert (one["correct"], "ValueError: a star" in one["error"]) == (one["reward"] == 1, fails)
     assert any(one["error"] for one in rollouts) and any(one["correct"] for one in rollouts)
+    assert re.search(
+        r"the reward failed on \d+ rollouts of worker .* ValueError: a star", caplog.text
+    )
     assert (junk["group"], junk["verdicts"][0]["reason"]) == (None, "malformed")
     assert printed(own, capsys) == printed(own, capsys, "--all", "--rejected")
     text = printed(own, capsys, "--window=0", "--worker", own.public("worker")[:6])

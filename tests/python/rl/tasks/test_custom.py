@@ -96,6 +96,12 @@ def test_a_failure_costs_only_its_response_and_names_it(load, caplog):
     assert "failed on 6 of 8" in caplog.text
 
 
+def test_a_score_with_an_error_is_a_failure(load):
+    task = load(f"from pulse_rl import Score\n{textwrap.dedent(FRAGILE)}")
+    found = scores(task, "Score(9, True, 'no judge')", "-1")
+    assert found == [Score(-1, False, "no judge"), Score(-1, False)]
+
+
 def test_a_hang_that_holds_the_interpreter_is_ended(load, tmp_path):
     task = load(FRAGILE, score_seconds=1)
     endless = "re.match('(a+)+b', 'a' * 99)"

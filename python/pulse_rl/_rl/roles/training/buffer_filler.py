@@ -10,7 +10,7 @@ from pulse_rl._errors import CorruptError, UnavailableError, UnsupportedError, U
 from pulse_rl._rl.proof import Tolerances
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.bucket import Bucket, in_parallel
-from pulse_rl._rl.roles.events import short_key
+from pulse_rl._rl.roles.events import printable, short_key
 from pulse_rl._rl.roles.layout import UploadId
 from pulse_rl._rl.roles.training.agreement import Accepted, Decision, decide
 from pulse_rl._rl.roles.training.buffer import GroupId, ReplayBuffer
@@ -116,6 +116,7 @@ class BufferFiller:
         if verdict.accepted and not standings.admits(verdict):
             decision = decision.refused("suspended", "its key was suspended")
         _warn_of_rejection(decision.verdict)
+        _warn_of_failed_rewards(decision.verdict)
         self._on_verdict(decision.verdict)
         assignments = windows[verdict.window].assignments(verdict.worker)
         self._buffer.add(
@@ -192,4 +193,21 @@ def _warn_of_rejection(verdict: Verdict) -> None:
             "window %d: rejected %d rollouts of worker %s (%s): %s",
             *(verdict.window, verdict.rejected, short_key(verdict.worker)),
             *(verdict.reason, verdict.detail),
+        )
+
+
+def _warn_of_failed_rewards(verdict: Verdict) -> None:
+    """The validator has logged each one, but on a machine that the operator may never see."""
+    failed = [
+        (one.group, index, error)
+        for one in verdict.groups
+        for index, error in enumerate(one.errors)
+        if error
+    ]
+    for group, index, error in failed[:1]:
+        _logger.warning(
+            "window %d: the reward failed on %d rollouts of worker %s, first on group %d, rollout "
+            "%d: %s. `pulse-rl rollouts --window %d` prints them",
+            *(verdict.window, len(failed), short_key(verdict.worker), group, index),
+            *(printable(error), verdict.window),
         )
