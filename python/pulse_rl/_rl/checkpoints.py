@@ -11,11 +11,21 @@ from safetensors import SafetensorError
 
 from pulse_rl import _core
 from pulse_rl._errors import CorruptError, InvalidArgumentError, UnsupportedError, first_line
-from pulse_rl._rl.learner import Learner
+from pulse_rl._rl.learner import Learner, Snapshot
+from pulse_rl._rl.policy import Policy
+from pulse_rl._rl.settings import SettingError
 
 _FORMAT = 1
 # `pulse publish` and `pulse analyze` know to leave out a file of this name.
 _STATE_FILE = "optimizer.pt"
+_UNREADABLE = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    UnpicklingError,
+    SafetensorError,
+    InvalidArgumentError,
+)
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
@@ -31,12 +41,19 @@ class Checkpoints:
 
     def save(self, step: int, learner: Learner, extra: dict[str, Any]) -> None:
         """`extra` holds tensors and plain values, and comes back from `load`."""
+        self.write(step, learner.policy, learner.snapshot(), extra)
+
+    def load(self, step: int, learner: Learner) -> dict[str, Any]:
+        snapshot, extra = self.read(step, learner.policy)
+        learner.restore(snapshot)
+        return extra
+
+    def write(self, step: int, policy: Policy, snapshot: Snapshot, extra: dict[str, Any]) -> None:
         _core.make_folders(self._folder)
         partial = self._empty_scratch()
-        policy = learner.policy
-        state = {"format": _FORMAT, "optimizer": learner.optimizer.state_dict(), "extra": extra}
+        state = {"format": _FORMAT, "optimizer": snapshot.optimizer, "extra": extra}
         try:
-            policy.stored.save_pretrained(partial)
+            policy.save_weights(snapshot.weights, partial)
             policy.tokenizer.save_pretrained(partial)
             for name, contents in policy.processor_files.items():
                 (partial / name).write_bytes(contents)
@@ -47,20 +64,21 @@ class Checkpoints:
             raise OSError(f"cannot write {self._path(step)}; is the disk full? {error}") from error
         _core.move_entry(partial, self._path(step))
 
-    def load(self, step: int, learner: Learner) -> dict[str, Any]:
+    def read(self, step: int, policy: Policy) -> tuple[Snapshot, dict[str, Any]]:
         folder = self._path(step)
         try:
             state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
             if (found := state.get("format")) != _FORMAT:
                 raise UnsupportedError(f"{folder} has format {found}; upgrade pulse-rl")
-            learner.policy.load_weights(folder)
-        except (OSError, RuntimeError, EOFError, UnpicklingError, InvalidArgumentError) as error:
+            weights = policy.read_weights(folder)
+        except SettingError:
+            raise
+        except _UNREADABLE as error:
             raise CorruptError(
                 f"cannot read the checkpoint ({first_line(error)}); move {folder} away to resume "
                 "from an earlier step"
             ) from error
-        learner.optimizer.load_state_dict(state["optimizer"])
-        return dict(state["extra"])
+        return Snapshot(weights, state["optimizer"]), dict(state["extra"])
 
     def keep_newest(self, count: int) -> None:
         """0 keeps them all."""

@@ -57,6 +57,21 @@ def predict_responses(
     return Predictions(*(torch.cat(parts, dim=1) for parts in zip(first, rest, strict=True)))
 
 
+def logits_in_one_pass(
+    model: Model, prompts: Sequence[Tokens], responses: Sequence[Tokens]
+) -> Tensor:
+    """The logits of `predict_responses`, from one call that reads a prompt again for each row."""
+    rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
+    tokens = padded(rows, model.device)
+    # Counted from the end, which is right however many positions the model keeps.
+    starts = torch.tensor([len(p) - 1 for p in prompts], device=model.device) - tokens.shape[1]
+    offsets = torch.arange(max(map(len, responses)), device=model.device)
+    kept = {"logits_to_keep": -int(starts.min())} if "logits_to_keep" in _arguments(model) else {}
+    logits: Tensor = model(input_ids=tokens, use_cache=False, **kept).logits
+    each_row = torch.arange(len(rows), device=model.device).unsqueeze(1)
+    return logits[each_row, (starts.unsqueeze(1) + offsets).clamp(max=-1)]
+
+
 def log_probabilities(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     scaled = logits.float() if temperature == 1 else logits.float() / temperature
     return scaled.log_softmax(-1).gather(-1, tokens.unsqueeze(-1)).squeeze(-1)

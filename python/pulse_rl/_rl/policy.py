@@ -1,18 +1,23 @@
 """A causal language model, as it is trained and as it is served."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+import pulse_rl
 from pulse_rl._errors import InvalidArgumentError, first_line
 from pulse_rl._model.casting import kept_in_f32
-from pulse_rl._rl.settings import ModelSettings, SettingError
+from pulse_rl._rl.lora import Adapter, is_adapter_folder
+from pulse_rl._rl.settings import LoraSettings, ModelSettings, SettingError
+from pulse_rl._rl.shards import Shards, own_part
 
 Model: TypeAlias = Any  # A transformers model.
 Tokenizer: TypeAlias = Any
@@ -30,30 +35,58 @@ class Policy:
     """`stored` holds the weights that the optimizer moves, and that are saved and published.
     `working` runs every forward pass, on those weights as a worker would receive them.
 
-    A policy that is not `trainable` stores the served weights, for an update to be applied to.
+    With `lora`, `stored` is frozen, and `working` has the `adapter` merged into it. A policy that
+    is not `trainable` stores the served weights, for an update to be applied to.
     """
 
     def __init__(
-        self, name_or_path: str | Path, settings: ModelSettings, trainable: bool = True
+        self,
+        name_or_path: str | Path,
+        settings: ModelSettings,
+        trainable: bool = True,
+        lora: LoraSettings | None = None,
+        shards: Shards | None = None,
     ) -> None:
         transformers_logging.disable_progress_bar()
-        self.device = _choose_device(settings.device)
+        self._source, self.shards = name_or_path, shards or Shards()
+        self.device = choose_device(settings.device)
         self.served_dtype = torch.float32 if settings.weights == "fp32" else torch.bfloat16
-        masters = trainable and settings.weights == "master"
+        lora = lora if lora is not None and lora.rank else None
+        masters = trainable and settings.weights == "master" and lora is None
         stored_dtype = torch.float32 if masters else self.served_dtype
         working_dtype = _working_dtype(settings, self.device)
-        self.stored = _load_model(name_or_path, stored_dtype, self.device)
+        self.stored = _load_model(name_or_path, stored_dtype)
         self.tokenizer = load_tokenizer(name_or_path)
+        self._text_weights: int = self.stored.num_parameters(only_trainable=True)
+        # By it, ranks and adapters know that they were given the same model.
+        self.first_digest = pulse_rl.digest(self.stored) if lora or self.shards.count > 1 else ""
+        self.adapter = lora and Adapter(self.stored, self.first_digest, lora).to(self.device)
+        self._place(self.stored)
         if trainable or working_dtype != stored_dtype:
-            self.working = _load_model(name_or_path, working_dtype, self.device)
+            self.working = self._place(_load_model(name_or_path, working_dtype))
         else:
             self.working = self.stored
-        for model in (self.stored, self.working):
-            _freeze_all_but_text(model)
-        self.trained_weights: int = self.stored.num_parameters(only_trainable=True)
+        self.trained, self.published = self.stored, self.stored
+        if self.adapter is not None:
+            self.adapter.attach(self.working)
+            self.trained, self.published = self.adapter, self.working
         self.processor_files = _processor_files(name_or_path, self.stored)
         self._kept_in_f32 = kept_in_f32(self.stored, "BF16")
         self.refresh()
+
+    def gradient_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that a backward pass reaches, with the one that the optimizer moves."""
+        reached = self.working if self.adapter is None else self.adapter
+        return [
+            (parameter, self.trained.get_parameter(name))
+            for name, parameter in reached.named_parameters()
+            if parameter.requires_grad
+        ]
+
+    def copy_of_working(self) -> Model:
+        copied = _load_model(self._source, self.working.dtype).requires_grad_(False)
+        self._place(copied).load_state_dict(self.working.state_dict())
+        return copied
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -62,23 +95,41 @@ class Policy:
 
     @torch.no_grad()
     def refresh_and_measure(self) -> float:
-        """The same, and returns the share of the trained weights that are served unchanged."""
-        return 1 - self._copy_served(count=True) / self.trained_weights
+        """The same, and returns the share of the text model's weights that are served unchanged."""
+        return 1 - int(self.shards.sum(self._copy_served(count=True))) / self._text_weights
 
-    def load_weights(self, folder: Path) -> None:
-        """Takes, in place, the weights of a folder that `stored` was saved to."""
-        saved = _load_model(folder, self.stored.dtype, torch.device("cpu"))
-        self.stored.load_state_dict(saved.state_dict())
-        self.refresh()
+    def save_weights(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """`weights` is a whole `state_dict` of `trained`."""
+        if self.adapter is None:
+            self.stored.save_pretrained(folder, state_dict=dict(weights))
+        else:
+            self.adapter.save(weights, folder)
 
-    def _copy_served(self, count: bool) -> int:
-        if self.working is self.stored:
-            return 0
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        """What `save_weights` was given. Raises SettingError if it is of another kind of run."""
+        if is_adapter_folder(folder) != (self.adapter is not None):
+            holds = "whole weights" if self.adapter is not None else "an adapter"
+            raise SettingError("lora.rank", f"must stay as it was, since {folder} holds {holds}")
+        if self.adapter is not None:
+            return self.adapter.read(folder)
+        weights: dict[str, Tensor] = _load_model(folder, self.stored.dtype).state_dict()
+        if _shapes(weights) != _shapes(self.stored.state_dict()):
+            raise InvalidArgumentError(f"{folder} holds another model than {self._source}")
+        return weights
+
+    def _place(self, model: Model) -> Model:
+        if self.adapter is not None:
+            model.requires_grad_(False)
+        self.shards.place(model, self.device)
+        return model
+
+    def _copy_served(self, count: bool) -> Tensor:
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
-        for name, target in self.working.named_parameters():
-            served = self.stored.get_parameter(name)
-            if self._kept_in_f32 is None or not self._kept_in_f32.search(name):
-                served = served.to(self.served_dtype)
+        if self.working is self.stored:
+            return changed
+        self.shards.drop_gathered(self.working)
+        for name, parameter in self.working.named_parameters():
+            served, target = self._served(name), own_part(parameter)
             if count:
                 bits = _SAME_SIZE_INTEGER[served.element_size()]
                 changed += torch.count_nonzero(served.view(bits) ^ target.to(served).view(bits))
@@ -87,10 +138,22 @@ class Policy:
         for name, buffer in self.working.named_buffers():
             if name in persistent:
                 buffer.copy_(persistent[name])
-        return int(changed)
+        return changed
+
+    def _served(self, name: str) -> Tensor:
+        weight = own_part(self.stored.get_parameter(name))
+        if self.adapter is not None and (factors := self.adapter.factors(name)):
+            weight = weight + self.shards.own_rows(factors[0]) @ factors[1]
+        if self._kept_in_f32 is None or not self._kept_in_f32.search(name):
+            return weight.to(self.served_dtype)
+        return weight
 
 
-def _choose_device(name: str) -> torch.device:
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -107,15 +170,16 @@ def _working_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype
     return _DTYPES[settings.compute]
 
 
-def _load_model(name_or_path: str | Path, dtype: torch.dtype, device: torch.device) -> Model:
+def _load_model(name_or_path: str | Path, dtype: torch.dtype) -> Model:
     try:
         model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype)
     except (OSError, ValueError, SafetensorError) as error:
         raise InvalidArgumentError(
             f"cannot load a causal language model from {name_or_path}: {first_line(error)}"
         ) from error
+    _freeze_all_but_text(model)
     # Dropout would make the policy that is trained differ from the one that was sampled.
-    return model.to(device).eval()
+    return model.eval()
 
 
 def load_tokenizer(name_or_path: str | Path) -> Tokenizer:

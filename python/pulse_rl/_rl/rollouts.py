@@ -108,10 +108,15 @@ class Sampler:
 
     def pass_at_1(self, problems: Sequence[Problem]) -> float:
         """The share of the problems that greedy decoding gets right."""
-        rollouts = self._generate([self.prompt_tokens(p) for p in problems], None, False)
-        texts = [self.text(rollout.tokens) for rollout in rollouts]
-        scores = self.task.score(list(zip(problems, texts, strict=True)))
-        return sum(score.correct for score in scores) / len(scores)
+        responses = self.greedy([self.prompt_tokens(problem) for problem in problems])
+        return self.count_correct(problems, responses) / len(problems)
+
+    def greedy(self, prompts: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        return [rollout.tokens for rollout in self._generate(prompts, None, False)]
+
+    def count_correct(self, problems: Sequence[Problem], responses: Sequence[Tokens]) -> int:
+        attempts = list(zip(problems, map(self.text, responses), strict=True))
+        return sum(score.correct for score in self.task.score(attempts))
 
     def _as_chat(self, problem: Problem) -> str:
         if self._tokenizer.chat_template is None:

@@ -136,3 +136,15 @@ class GrpoSettings(Settings):
     )
     kl: float = setting(0.0, "the weight of the KL term against the first weights", at_least=0)
     batch_tokens: int = setting(4096, "tokens in one backward pass", at_least=1)
+
+
+@dataclass(frozen=True)
+class LoraSettings(Settings):
+    rank: int = setting(0, "of an adapter that is trained in place of the weights", at_least=0)
+    alpha: float = setting(32.0, "the adapter's product is scaled by alpha / rank", above=0)
+    targets: tuple[str, ...] = setting((), "endings of the layers' names (default: all linear)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rank and (self.targets or self.alpha != LoraSettings.alpha):
+            raise SettingError("rank", "is needed with the other settings of an adapter")

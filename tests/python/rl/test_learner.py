@@ -12,15 +12,9 @@ from pulse_rl._rl.decoding import padded
 from pulse_rl._rl.learner import Learner
 from pulse_rl._rl.loss import advantages
 from pulse_rl._rl.policy import Policy
-from pulse_rl._rl.rollouts import Sampler
 from pulse_rl._rl.settings import GrpoSettings, ModelSettings, SamplingSettings
-from pulse_rl._rl.tasks import Score
-from pulse_rl._rl.tasks.arithmetic import Arithmetic
-from pulse_rl._rl.train.batches import sample_batch
 
-from .tiny_policy import save_tiny_policy
-
-TEMPERATURE = 0.8
+from .tiny_policy import TEMPERATURE, save_tiny_policy, varied_batch
 
 
 @pytest.fixture(scope="module")
@@ -31,19 +25,6 @@ def model_folder(tmp_path_factory):
 def make_learner(folder, weights="fp32", compute="auto", device="cpu", **grpo):
     policy = Policy(folder, ModelSettings(weights=weights, compute=compute, device=device))
     return Learner(policy, GrpoSettings(**grpo), TEMPERATURE)
-
-
-def varied_batch(policy):
-    """Has a repeated response, and a group whose rewards are all equal."""
-    settings = SamplingSettings(prompts=4, rollouts=6, max_new_tokens=7, temperature=TEMPERATURE)
-    groups = sample_batch(Sampler(policy.working, policy.tokenizer, Arithmetic(), settings), 0, 0)
-    scores = tuple(Score(reward, reward > 0.5) for reward in (0.15, 0.15, 1, 0, 0.3, 0.85))
-    repeated = (groups[0].rollouts[1], *groups[0].rollouts[1:])
-    return [
-        replace(groups[0], rollouts=repeated, scores=scores),
-        *(replace(group, scores=scores[::-1]) for group in groups[1:3]),
-        replace(groups[3], scores=scores[:1] * 6),
-    ]
 
 
 def plain_logprobs(model, prompt, response):

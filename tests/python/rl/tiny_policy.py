@@ -1,11 +1,19 @@
 """A tiny random model with a character tokenizer, saved as a folder. It needs no download."""
 
 import string
+from dataclasses import replace
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.settings import SamplingSettings
+from pulse_rl._rl.tasks import Score
+from pulse_rl._rl.tasks.arithmetic import Arithmetic
+from pulse_rl._rl.train.batches import sample_batch
+
+TEMPERATURE = 0.8
 TOKENS = ["<end>", "<unknown>", *string.digits, *"+-*= \n"]
 SHAPE = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 
@@ -40,3 +48,16 @@ def save_tiny_policy(folder, config=None, seed=0):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def varied_batch(policy):
+    """Has a repeated response, and a group whose rewards are all equal."""
+    settings = SamplingSettings(prompts=4, rollouts=6, max_new_tokens=7, temperature=TEMPERATURE)
+    groups = sample_batch(Sampler(policy.working, policy.tokenizer, Arithmetic(), settings), 0, 0)
+    scores = tuple(Score(reward, reward > 0.5) for reward in (0.15, 0.15, 1, 0, 0.3, 0.85))
+    repeated = (groups[0].rollouts[1], *groups[0].rollouts[1:])
+    return [
+        replace(groups[0], rollouts=repeated, scores=scores),
+        *(replace(group, scores=scores[::-1]) for group in groups[1:3]),
+        replace(groups[3], scores=scores[:1] * 6),
+    ]

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -91,8 +91,18 @@ def _printer(args: argparse.Namespace) -> OnEvent:
 
 
 def _train(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None:
+    from pulse_rl._rl.roles.training.rank_model import RankModel
+    from pulse_rl._rl.roles.training.ranks import Ranks
     from pulse_rl._rl.roles.training.trainer import Trainer
 
+    with config.naming_keys():
+        ranks = Ranks(config.settings.model.device, stack)
+    if ranks.shards.rank:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this rank to save the last step.
+        logging.getLogger("pulse_rl").setLevel(logging.WARNING)
+        ranks.follow(stack.enter_context(closing(RankModel(config, args.key, ranks))))
+        return
     show, shown = _printer(args), 0
 
     def report(event: Event) -> None:
@@ -107,7 +117,7 @@ def _train(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None
             signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
         trainer.stopping.set()
 
-    trainer = Trainer(config, args.key, report, stack)
+    trainer = Trainer(config, args.key, report, stack, ranks)
     for number in _STOP_SIGNALS:
         signal.signal(number, stop_after_this_step)
     trainer.run()
@@ -132,6 +142,7 @@ TRAINER = RoleCommand(
     "Train on the rollouts that validators have accepted.",
     {
         "Start a run, or resume it": "pulse-rl trainer run.toml --key trainer.key",
+        "Shard the model": "torchrun --nproc-per-node 8 -m pulse_rl trainer run.toml --key t.key",
         "Stop after 100 windows": "pulse-rl trainer run.toml --key trainer.key --windows 100",
     },
     _train,

@@ -14,7 +14,7 @@ from pulse_rl._errors import InvalidArgumentError, PulseError
 from pulse_rl._rl.roles.parsing import parse
 from pulse_rl._rl.roles.settings import NamedModel, RunSettings
 from pulse_rl._rl.roles.windows import Rules
-from pulse_rl._rl.settings import SettingError, TaskSettings, check_choice
+from pulse_rl._rl.settings import LoraSettings, SettingError, TaskSettings, check_choice
 from pulse_rl._rl.tasks import Task, load_task
 
 if sys.version_info >= (3, 11):
@@ -36,10 +36,12 @@ class Config:
     def path(self, text: str) -> Path:
         return self.file.absolute().parent / Path(text).expanduser()
 
+    def location(self, text: str) -> str:
+        return text.rstrip("/") if "://" in text else str(self.path(text))
+
     @property
     def bucket(self) -> str:
-        location = self.settings.bucket
-        return location.rstrip("/") if "://" in location else str(self.path(location))
+        return self.location(self.settings.bucket)
 
     @property
     def stream(self) -> str:
@@ -110,7 +112,8 @@ class Config:
         try:
             yield
         except SettingError as error:
-            for table, kind in (("task", TaskSettings), ("model", NamedModel)):
+            tables = {"task": TaskSettings, "model": NamedModel, "lora": LoraSettings}
+            for table, kind in tables.items():
                 if error.name in (spec.name for spec in fields(kind)):
                     raise self.mistake(f"{table}.{error.name}", error.problem) from None
             raise

@@ -1,9 +1,10 @@
 """The tables of the roles' TOML file."""
 
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 
 from pulse_rl._rl.settings import (
     GrpoSettings,
+    LoraSettings,
     ModelSettings,
     SamplingSettings,
     SettingError,
@@ -69,6 +70,27 @@ class TrainerSettings(Settings):
 
 
 @dataclass(frozen=True)
+class SiteSettings(Settings):
+    """Those that are None take the defaults of `pulse_rl.LoCo`."""
+
+    store: str | None = setting(None, "a folder or s3://bucket/prefix in which trainers meet")
+    trust: str | None = setting(None, "a folder of all those trainers' .pub files")
+    sync_every: int = setting(8, "optimizer steps in a round", at_least=1)
+    quorum: int | None = setting(None, "the fewest sites in a round", at_least=1)
+    deadline: float | None = setting(None, "seconds to wait for the other sites", above=0)
+    timeout: float = setting(1800.0, "seconds to wait for a quorum or the store", above=0)
+    outer_lr: float = setting(0.7, "of the step that all sites take", above=0)
+    outer_momentum: float = setting(0.9, "of that step", at_least=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_used = any(getattr(self, spec.name) != spec.default for spec in fields(self))
+        for name in ("store", "trust") if is_used else ():
+            if not getattr(self, name):
+                raise SettingError(name, "is missing, and a LoCo site needs it")
+
+
+@dataclass(frozen=True)
 class WorkerSettings(Settings):
     audit: bool = setting(False, "load every version, and digest the live model after each")
 
@@ -102,6 +124,8 @@ class RunSettings:
     model: NamedModel = field(default_factory=NamedModel)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     grpo: CappedGrpo = field(default_factory=CappedGrpo)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    loco: SiteSettings = field(default_factory=SiteSettings)
     windows: WindowSettings = field(default_factory=WindowSettings)
     buffer: BufferSettings = field(default_factory=BufferSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

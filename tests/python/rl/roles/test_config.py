@@ -12,7 +12,8 @@ from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.roles.config import load_config
 from pulse_rl._rl.roles.settings import RunSettings
 
-MANUAL = (Path(__file__).parents[4] / "docs/research/roles.md").read_text()
+DOCS = Path(__file__).parents[4] / "docs/research"
+MANUAL = (DOCS / "roles.md").read_text()
 EXAMPLE = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
 LEAST = 'bucket = "b"\nkeys.trainer = "trainer.key.pub"\n'
 
@@ -53,6 +54,9 @@ def load(folder, content):
         (LEAST + f"[windows]\nsteps = {2**63}", "windows.steps does not fit in 64 bits"),
         pytest.param(LEAST + "poll = " + "[" * 5000 + "]" * 5000, "too deep", id="deep"),
         pytest.param(LEAST + "poll = " + "1" * 5000, "too long", id="long"),
+        (LEAST + "[lora]\nalpha = 8", "lora.rank is needed with the other settings"),
+        (LEAST + "[loco]\nquorum = 2", "loco.store is missing"),
+        (LEAST + '[loco]\nstore = "s"', "loco.trust is missing"),
         (LEAST + "poll = 0", "poll must be above 0"),
         (LEAST + "[model]\nname = Qwen", "line 4, column 8): 'name = Qwen'"),
         (LEAST + 'bucket = "c"\n', "'bucket = \"c\"'"),
@@ -76,6 +80,7 @@ def test_a_mistake_is_reported_with_its_key(tmp_path, capsys, text, message):
         ({"validator.agreement": 2}, "validator.agreement is 2, but keys.validators has only 1"),
         ({"model.name": "workers"}, "model.name is wrong: cannot load"),
         ({"model.device": "abacus"}, "model.device 'abacus' cannot be used"),
+        ({"lora.rank": 2, "lora.targets": ["lm_head"]}, "lora.targets names 'lm_head', but the"),
         ({"task.validation_size": 10**6}, "task.validation_size is 1000000"),
     ],
 )
@@ -100,10 +105,11 @@ def test_paths_start_at_the_files_folder(tmp_path):
 
 
 def test_the_manual_names_every_key_of_the_roles_own():
+    pages = MANUAL + (DOCS / "large-runs.md").read_text()
     for table in fields(RunSettings):
         own = is_dataclass(table.type) and "roles" in table.type.__module__
         if own and table.name not in ("model", "grpo"):
             for key in fields(table.type):
-                assert f"`{table.name}.{key.name}`" in MANUAL
+                assert f"`{table.name}.{key.name}`" in pages
         else:
             assert f"`{table.name}`" in MANUAL or f"`[{table.name}]`" in MANUAL

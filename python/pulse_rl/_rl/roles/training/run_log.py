@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-from pulse_rl._rl.learner import StepReport
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import Event
 from pulse_rl._rl.roles.windows import Rules, Window
@@ -26,8 +25,8 @@ class RunLog:
         self._log = Log(config.trainer_state / "log.jsonl")
         self._log.restart(header, step)
 
-    def add_step(self, step: int, report: StepReport, seconds: float) -> None:
-        self._log.append({"step": step, **asdict(report), "seconds": seconds})
+    def add_step(self, step: int, figures: Event, seconds: float) -> None:
+        self._log.append({"step": step, **figures, "seconds": seconds})
 
     def add_pass_at_1(self, step: int, share: float) -> None:
         self._log.append({"step": step, "pass_at_1": share})

@@ -1,7 +1,6 @@
 """The trainer: takes optimizer steps, while its transfers and its disk work beside it."""
 
 import logging
-import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -14,10 +13,7 @@ from typing import Any
 import pulse_rl
 from pulse_rl import _core
 from pulse_rl._errors import InvalidArgumentError, NotFoundError, PulseError
-from pulse_rl._rl.checkpoints import Checkpoints
 from pulse_rl._rl.files import lock_folder
-from pulse_rl._rl.learner import Learner
-from pulse_rl._rl.policy import Policy
 from pulse_rl._rl.proof import PROOF_VERSION
 from pulse_rl._rl.roles.background import Background
 from pulse_rl._rl.roles.bucket import Bucket
@@ -25,48 +21,57 @@ from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import OnEvent
 from pulse_rl._rl.roles.training.buffer import Drawn, ReplayBuffer
 from pulse_rl._rl.roles.training.buffer_filler import BufferFiller
+from pulse_rl._rl.roles.training.ranks import LostRankError, Ranks
 from pulse_rl._rl.roles.training.run_log import RunLog
 from pulse_rl._rl.roles.training.schedule import Schedule
 from pulse_rl._rl.roles.training.standings import Standings
+from pulse_rl._rl.roles.training.trained_model import TrainedModel
 from pulse_rl._rl.roles.training.used_groups import UsedGroups, read_used_groups, write_used_groups
 from pulse_rl._rl.roles.training.window_opener import WindowOpener
 from pulse_rl._rl.roles.training.window_stats import WindowStats
 from pulse_rl._rl.roles.windows import Rules, Window, WindowFeed
 from pulse_rl._rl.rollouts import Sampler, ScoredGroup
-from pulse_rl._rl.settings import SettingError
 
 _IDLE_SECONDS = 0.1
 _logger = logging.getLogger("pulse_rl")
 
 
 class Trainer:
-    """Making it opens its first window. Closing `stack` stops it."""
+    """Making it opens its first window. Closing `stack` stops it. It runs on rank 0."""
 
-    def __init__(self, config: Config, key_file: Path, report: OnEvent, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        key_file: Path,
+        report: OnEvent,
+        stack: ExitStack,
+        ranks: Ranks | None = None,
+    ) -> None:
         self._config, self._settings, self._report = config, config.settings, report
         settings = config.settings
         _check_keys(config, key_file)
         state = config.trainer_state
         stack.enter_context(lock_folder(state, "another trainer is already running"))
         self._used_file = state / "used.json"
-        self._checkpoints = Checkpoints(state)
         self._bucket = bucket = Bucket(config.bucket, settings.poll)
         feed = WindowFeed(bucket, config.public_keys("trainer"))
         bucket.retry(feed.refresh)
         used = bucket.retry(partial(self._read_own_state, feed.newest))
 
-        task, policy = config.load_task(), _load_policy(config)
-        self._sampler = sampler = Sampler(policy.working, policy.tokenizer, task, settings.sampling)
+        ranks = ranks or Ranks(settings.model.device, stack)
+        self._model = model = TrainedModel(config, key_file, ranks, stack)
+        self.learner, sampler, task = model.learner, model.sampler, model.sampler.task
         # A prompt that does not fit the model stops the trainer now, and not a worker later.
         prompts = [sampler.prompt_tokens(problem) for problem in task.train]
         for problem in task.validation if settings.trainer.eval_every else ():
             sampler.prompt_tokens(problem)
         rules = _rules(config, sampler)
-        self.learner = Learner(policy, settings.grpo, rules.temperature)
-        self.step = self._saved_step = max(self._checkpoints.steps(), default=0)
-        self._resume(feed.newest, rules)
+        if feed.newest is not None:
+            _check_model(config, feed.newest.rules, rules)
+        self.step = self._saved_step = model.resume(feed.newest, bucket)
         self._log = RunLog(config, rules, self.step)
-        self._evaluated_step = -1
+        self._evaluated_step = self.step - 1
+        model.start()
 
         self.buffer = ReplayBuffer[ScoredGroup](settings.buffer, used.uses)
         self._standings = standings = Standings(
@@ -81,9 +86,8 @@ class Trainer:
         self._background = background = Background(bucket)
         self._on_disk = background.executor()
         self._windows = windows = WindowOpener(
-            config, key_file, background, policy, rules, feed.open, standings, self._on_open
+            config, key_file, background, model, rules, feed.open, standings, self._on_open
         )
-        stack.callback(windows.close)
         stack.callback(background.close)
         self._filler = BufferFiller(
             bucket,
@@ -109,9 +113,13 @@ class Trainer:
                 if not self.work():
                     with self._stats.waiting("rollouts"):
                         self._background.wait(_IDLE_SECONDS)
-        except (PulseError, OSError):
-            self._save_at_exit()  # These errors, such as a lost stream, leave the weights whole.
+        except (PulseError, OSError) as error:
+            # These errors, such as a lost stream, leave the weights whole. A site's may be its own.
+            if not self._model.is_a_site and not isinstance(error, LostRankError):
+                self._save_at_exit()
             raise
+        self._wait_for_readers()
+        self._model.finish()
         self._save_at_exit()
 
     def work(self) -> bool:
@@ -137,30 +145,35 @@ class Trainer:
                     *(window.number, seconds),
                 )
                 windows.open_soon(self.step, anchor=True)
-        every = self._settings.trainer.save_every
-        if every and self.step >= self._saved_step + every:
-            self._saved_step = self.step
-            self._disk_jobs.append(self._on_disk(partial(self._save, self.step)))
-        if (every := self._settings.trainer.eval_every) and self.step % every == 0:
-            self.evaluate(self.stopping.is_set)  # Last, so that the workers have their window.
+        if self._model.has_shared_weights:
+            self._save_and_evaluate()  # Last, so that the workers have their window.
         return bool(batch)
 
     def evaluate(self, give_up: Callable[[], bool] = lambda: False) -> None:
         """Logs held-out pass@1, once for a step."""
-        problems, size = self._sampler.task.validation, self._settings.sampling.sampling_batch
+        problems = self._model.sampler.task.validation
         if not problems or not self._settings.trainer.eval_every:
             return
         if self._evaluated_step == self.step:
             return
-        solved = 0
+        solved, size = 0, self._settings.sampling.sampling_batch * self.learner.policy.shards.count
         for first in range(0, len(problems), size):
             if give_up():
                 return
-            some = problems[first : first + size]
-            solved += round(self._sampler.pass_at_1(some) * len(some))
+            solved += self._model.count_solved(problems[first : first + size])
         self._evaluated_step = self.step
         self._log.add_pass_at_1(self.step, solved / len(problems))
         _logger.info("step %d: held-out pass@1 %.3f", self.step, solved / len(problems))
+
+    def _save_and_evaluate(self) -> None:
+        every = self._settings.trainer.save_every
+        if every and self.step >= self._saved_step + every:
+            self._saved_step = self.step
+            write = self._model.start_saving(self.step)
+            self._disk_jobs.append(self._on_disk(partial(self._save, write)))
+        every = self._settings.trainer.eval_every
+        if every and self.step // every > self._evaluated_step // every:
+            self.evaluate(self.stopping.is_set)
 
     def _read_own_state(self, newest: Window | None) -> UsedGroups:
         """Refuses to put untrained weights over a run, or one run's weights into another."""
@@ -185,34 +198,6 @@ class Trainer:
         except NotFoundError:
             return None
 
-    def _resume(self, newest: Window | None, rules: Rules) -> None:
-        if newest is not None:
-            if newest.rules.parameters != rules.parameters:
-                raise self._config.mistake("model.name", "is not the model that this run trains")
-            if (served := newest.rules.weights) != rules.weights:
-                raise self._config.mistake("model.weights", f"must serve {served} in this run")
-        if self.step:
-            self._checkpoints.load(self.step, self.learner)
-            # The file's settings win over those that the optimizer was saved with.
-            grpo = self._settings.grpo
-            for group in self.learner.optimizer.param_groups:
-                group.update(lr=grpo.lr, betas=grpo.betas, weight_decay=grpo.weight_decay)
-            _logger.info("resuming from step %d", self.step)
-        elif newest is not None and newest.step:
-            _logger.warning(
-                "there is no checkpoint: resuming from step %d in the bucket, with a new optimizer",
-                newest.step,
-            )
-            self._bucket.retry(partial(self._load_published, newest))
-            self.step = self._saved_step = newest.step
-
-    def _load_published(self, window: Window) -> None:
-        folder = self._used_file.parent / "published"
-        trust = self._config.trainer_key_file
-        pulse_rl.pull(self._config.stream, folder, version=window.version, trust=trust)
-        self.learner.policy.load_weights(folder)
-        shutil.rmtree(folder, ignore_errors=True)
-
     def _fill_buffer(self) -> None:
         self._standings.take_requests(self._windows.newest.number + 1)
         if self._filler.poll(self._windows.open):
@@ -220,10 +205,12 @@ class Trainer:
 
     def _train(self, batch: dict[Drawn, ScoredGroup]) -> None:
         self._disk_jobs.append(self._on_disk(self._write_used))
+        if self._model.is_sharded:  # A failure in the middle of a step would strand the others.
+            self._wait_for_readers()
         began = time.perf_counter()
-        report = self.learner.step(list(batch.values()))
+        figures = self._model.step(list(batch.values()))
         self.step += 1
-        self._log.add_step(self.step, report, time.perf_counter() - began)
+        self._log.add_step(self.step, figures, time.perf_counter() - began)
         self._stats.add_step(batch)
         new = ("/".join(map(str, drawn.id)) for drawn in batch if drawn.is_new)
         _logger.debug("step %d trained on these as new: %s", self.step, " ".join(new))
@@ -265,12 +252,11 @@ class Trainer:
         self._wait_for_readers()
         if self._settings.trainer.save_every and self.step != self._saved_step:
             _logger.info("saving step %d", self.step)
-            self._save(self.step)
+            self._save(self._model.start_saving(self.step))
 
-    def _save(self, step: int) -> None:
+    def _save(self, write: Callable[[], None]) -> None:
         self._windows.weights_free.wait()  # Saving edits the configuration that publishing reads.
-        self._checkpoints.save(step, self.learner, {})
-        self._checkpoints.keep_newest(2)
+        write()
 
 
 def _check_keys(config: Config, key_file: Path) -> None:
@@ -287,15 +273,11 @@ def _check_keys(config: Config, key_file: Path) -> None:
         )
 
 
-def _load_policy(config: Config) -> Policy:
-    _logger.info("loading %s", config.settings.model.name)
-    with config.naming_keys():
-        try:
-            return Policy(config.model_name_or_path(), config.settings.model)
-        except SettingError:
-            raise
-        except InvalidArgumentError as error:
-            raise SettingError("name", f"is wrong: {error}") from None
+def _check_model(config: Config, earlier: Rules, rules: Rules) -> None:
+    if earlier.parameters != rules.parameters:
+        raise config.mistake("model.name", "is not the model that this run trains")
+    if earlier.weights != rules.weights:
+        raise config.mistake("model.weights", f"must serve {earlier.weights} in this run")
 
 
 def _rules(config: Config, sampler: Sampler) -> Rules:

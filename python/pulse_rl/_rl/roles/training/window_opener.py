@@ -4,9 +4,9 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ from pulse_rl._errors import (
     UntrustedError,
 )
 from pulse_rl._outage import may_pass
-from pulse_rl._rl.policy import Policy
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.background import Background
 from pulse_rl._rl.roles.bucket import in_parallel
@@ -30,6 +29,7 @@ from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.records import sign
 from pulse_rl._rl.roles.settings import MAX_WORKERS
 from pulse_rl._rl.roles.training.standings import Standings
+from pulse_rl._rl.roles.training.trained_model import TrainedModel
 from pulse_rl._rl.roles.windows import Rules, Window
 
 _logger = logging.getLogger("pulse_rl")
@@ -47,13 +47,13 @@ class WindowOpener:
         config: Config,
         key_file: Path,
         background: Background,
-        policy: Policy,
+        model: TrainedModel,
         rules: Rules,
         earlier: dict[int, Window],
         standings: Standings,
         on_open: Callable[[Window, int], None],
     ) -> None:
-        self._config, self._policy, self._rules, self._on_open = config, policy, rules, on_open
+        self._config, self._model, self._rules, self._on_open = config, model, rules, on_open
         self._key = _core.SigningKey.load(key_file)
         self._standings = standings
         self.validators = config.public_keys("validators")
@@ -67,15 +67,6 @@ class WindowOpener:
         self.opened_at = time.monotonic()
         self.weights_free = threading.Event()  # While it is clear, the weights must not change.
         self.weights_free.set()
-        self._publisher = pulse_rl.Publisher(
-            config.stream,
-            key=key_file,
-            dtype=None if rules.weights == "fp32" else "auto",
-            side_files=[policy.tokenizer, policy.processor_files],
-            retention=pulse_rl.Retention(versions=config.settings.windows.keep, anchors=2),
-            collect_garbage=True,
-            skip_in_outage=True,  # So that a role can be stopped while the store is down.
-        )
 
     @property
     def newest(self) -> Window:
@@ -87,7 +78,7 @@ class WindowOpener:
 
     def publish_now(self, step: int) -> str:
         """Returns the run's id."""
-        while not self._publish(step):
+        while not self._commit(self._encode(step, anchor=False)):
             self._bucket.pause()
         assert self._version is not None
         return self._version.stream_id
@@ -111,15 +102,14 @@ class WindowOpener:
 
     def open_soon(self, step: int, anchor: bool = False) -> None:
         """First publishes the weights, unless those of this step are out already."""
-        is_new = anchor or self._version is None or self._version.step != step
-        if is_new:
+        if not anchor and self._version is not None and self._version.step == step:
+            self._job = self._start(self.open_now)
+        elif self._model.is_sharded:  # Its ranks take one call at a time.
+            receipt = self._encode(step, anchor)
+            self._job = self._start(lambda: self._open_after(receipt))
+        else:
             self.weights_free.clear()
-
-        def job() -> None:
-            if not is_new or self._publish(step, anchor):
-                self.open_now()
-
-        self._job = self._start(job)
+            self._job = self._start(lambda: self._open_after(self._encode(step, anchor)))
         self._job.add_done_callback(lambda _: self._wake.set())
 
     def workers(self) -> tuple[str, ...]:
@@ -140,10 +130,6 @@ class WindowOpener:
             self._bucket.warn(f"keys.workers has {len(workers)} keys; only {MAX_WORKERS} get work")
         return tuple(sorted(workers)[:MAX_WORKERS])
 
-    def close(self) -> None:
-        # As after Ctrl-C: an upload that is cut off is harmless, and the store may be down.
-        self._publisher.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
-
     def _new_window(self, number: int) -> Window:
         assert self._version is not None
         oldest = number
@@ -163,27 +149,40 @@ class WindowOpener:
             suspended=dict(list(self._standings.suspended().items())[:MAX_WORKERS]),
         )
 
-    def _publish(self, step: int, anchor: bool = False) -> bool:
+    def _open_after(self, receipt: pulse_rl.Receipt | None) -> None:
+        if self._commit(receipt):
+            self.open_now()
+
+    def _encode(self, step: int, anchor: bool) -> pulse_rl.Receipt | None:
         try:
-            try:
-                receipt = self._publisher.publish(self._policy.stored, step=step, anchor=anchor)
-            finally:
-                self.weights_free.set()
-            if receipt is None:
-                return False
+            with self._tried_again_later():
+                return self._model.publish(step, anchor)
+        finally:
+            self.weights_free.set()
+        return None
+
+    def _commit(self, receipt: pulse_rl.Receipt | None) -> bool:
+        if receipt is None:
+            return False
+        with self._tried_again_later():
             while not receipt.done():
                 self._bucket.check_open()
                 with suppress(TimedOutError):
                     receipt.wait(0.1)
             self._version = receipt.wait()
+            self._unreported_bytes += self._version.bytes
+            return True
+        return False
+
+    @contextmanager
+    def _tried_again_later(self) -> Iterator[None]:
+        """The publisher waits out the store by itself. This is for a lost race, or a local disk."""
+        try:
+            yield
         except PulseError as error:
-            # The publisher waits out the store by itself. This is a lost race, or a local disk.
             if not may_pass(error, has_worked=self._version is not None):
                 raise
             self._bucket.warn(f"cannot publish: {error}; trying again")
-            return False
-        self._unreported_bytes += self._version.bytes
-        return True
 
     def _delete_before(self, first_kept: int) -> None:
         """Deletes each old window last, since only it says whose uploads there are."""
