@@ -1,5 +1,6 @@
 """The processes that torchrun started for one trainer. Rank 0 decides, and the others follow."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ _Result = TypeVar("_Result")
 
 _COLLECTIVE_SECONDS = 1800
 _IDLE_SECONDS = 10**8  # Rank 0 may wait for rollouts for any time. Its death ends the wait at once.
+_logger = logging.getLogger("pulse_rl")
 
 
 class LostRankError(PulseError):
@@ -36,8 +38,10 @@ class Ranks:
         self.group: dist.ProcessGroup | None = None
         self._link: Link | None = None
         self._is_connected = False
-        if int(os.environ.get("WORLD_SIZE") or 1) == 1:
+        if (count := int(os.environ.get("WORLD_SIZE") or 1)) == 1:
             return
+        if os.environ.get("RANK") == "0":
+            _logger.info("waiting for all %d ranks of WORLD_SIZE", count)
         own = _own_device(device)
         backend = "nccl" if own.type == "cuda" else "gloo"
         try:
