@@ -245,6 +245,14 @@ def _(saved: Saved) -> Rows:
     yield [saved.cell("text: generation"), saved.cell("text: added by proofs")]
 
 
+@table("worker speed", "roles-engine")
+def _(saved: Saved) -> Rows:
+    yield ["Sampling", "Tokens a second", "The proofs' share of the time", "Accepted"]
+    for loop in ("The worker's own loop", "vLLM"):
+        names = "tokens a second", "the proofs' share", "accepted"
+        yield [loop, *(saved.cell(f"{loop}: {name}") for name in names)]
+
+
 def _subjects(saved: Saved) -> list[str]:
     """The distinct beginnings of labels that have the form "subject: quantity"."""
     return list(dict.fromkeys(label.partition(":")[0] for label in saved.results))

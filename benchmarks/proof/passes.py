@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from pulse_rl import digest
+from pulse_rl._draws import misses, pick, races
 from pulse_rl._rl.decoding import Tokens
-from pulse_rl._rl.draws import misses, pick, races
 from pulse_rl._rl.policy import Model, Policy, Tokenizer
 from pulse_rl._rl.replay import Replay, replay
 from pulse_rl._rl.rollouts import Rollout, Sampler

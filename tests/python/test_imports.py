@@ -13,7 +13,7 @@ SOURCE = Path(__file__).parents[2] / "python"
 # A module may import from its own package, and from the lines above that package's.
 LAYERS = [
     "_core _errors _records _task",
-    "_handle _json_file _options _outage _releases _stores",
+    "_draws _handle _json_file _options _outage _releases _stores",
     "_arrays _retries _streams",
     "_model",
     "_ranks",

@@ -14,7 +14,7 @@ from pulse_rl.integrations._in_place.host import Source
 from pulse_rl.integrations._in_place.updater import RankUpdater
 
 _PROTOCOLS = {"__call__": "callable", "__enter__": "a context manager", "__iter__": "iterable"}
-_NEED_THEIR_FRAMEWORKS = ("verl", "nemo_rl", "skyrl", "vllm.trainer")
+_NEED_THEIR_FRAMEWORKS = ("verl", "nemo_rl", "skyrl", "vllm.draws", "vllm.trainer")
 # PULSE makes these, and users only read them.
 _RESULTS = (pulse_rl.Receipt, pulse_rl.Update)
 

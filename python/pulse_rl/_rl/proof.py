@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pulse_rl import _core
+from pulse_rl._draws import misses, rollout_seed
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.decoding import Tokens
-from pulse_rl._rl.draws import misses, rollout_seed
 from pulse_rl._rl.pooling import Drift
 from pulse_rl._rl.replay import Replay, Values, replay
 from pulse_rl._rl.rollouts import Sampler
@@ -32,6 +32,7 @@ __all__ = [
     "drift_of",
     "logprobs_agree",
     "make_proof",
+    "tokens_problem",
 ]
 
 PROOF_VERSION = _core.PROOF_VERSION
@@ -115,6 +116,11 @@ def check_text(sampler: Sampler, claim: Claim) -> Rejection | None:
     return None
 
 
+def tokens_problem(sampler: Sampler, tokens: Tokens) -> str | None:
+    """What `check_text` would say of these tokens, whatever came with them."""
+    return _ids_problem(sampler, tokens) or _ending_problem(sampler, tokens)
+
+
 def measure(claim: Claim, replayed: Replay) -> Errors:
     hidden = _floats(replayed.hidden)
     distances = _core.proof_distances(claim.proof, hidden, claim.tokens, claim.key)
@@ -154,20 +160,26 @@ def logprobs_agree(
 
 
 def _form_problem(sampler: Sampler, claim: Claim) -> str | None:
+    if (problem := _ids_problem(sampler, claim.tokens)) is not None:
+        return problem
     count = len(claim.tokens)
-    if not 1 <= count <= sampler.max_new_tokens:
-        return f"the response has {count} tokens, and must have 1 to {sampler.max_new_tokens}"
     if len(claim.logprobs) != count:
         return f"there are {len(claim.logprobs)} log-probabilities for {count} tokens"
     if len(claim.proof) != (size := count * PROOF_BYTES_PER_TOKEN):
         return f"the proof has {len(claim.proof)} bytes, but {count} tokens need {size}"
-    layers = sampler.model.get_input_embeddings(), sampler.model.get_output_embeddings()
-    vocabulary = min(len(layer.weight) for layer in layers)
-    for position, (token, logprob) in enumerate(zip(claim.tokens, claim.logprobs, strict=True)):
-        if not 0 <= token < vocabulary:
-            return f"token {position} is not one of the model's {vocabulary} ids"
+    for position, logprob in enumerate(claim.logprobs):
         if not _LOWEST_LOGPROB <= logprob <= 0:
             return f"the log-probability of token {position} is not a finite number of at most 0"
+    return None
+
+
+def _ids_problem(sampler: Sampler, tokens: Tokens) -> str | None:
+    if not 1 <= len(tokens) <= sampler.max_new_tokens:
+        return f"the response has {len(tokens)} tokens, and must have 1 to {sampler.max_new_tokens}"
+    vocabulary = sampler.vocabulary
+    for position, token in enumerate(tokens):
+        if not 0 <= token < vocabulary:
+            return f"token {position} is not one of the model's {vocabulary} ids"
     return None
 
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pulse_rl._draws import races
 from pulse_rl._rl.decoding import Predictions, Tokens, padded, start_decoder
-from pulse_rl._rl.draws import races
 from pulse_rl._rl.policy import Model
 
 Values: TypeAlias = NDArray[np.float64]

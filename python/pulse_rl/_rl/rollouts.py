@@ -1,7 +1,7 @@
 """Samples a policy's responses to a task's problems, and scores them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -9,9 +9,9 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from pulse_rl._draws import pick, rollout_seed
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.decoding import Tokens, start_decoder
-from pulse_rl._rl.draws import pick, rollout_seed
 from pulse_rl._rl.policy import Model, Tokenizer
 from pulse_rl._rl.settings import SamplingSettings
 from pulse_rl._rl.tasks import Problem, Score, Task
@@ -19,6 +19,8 @@ from pulse_rl._task import Completion
 
 # Some chat templates write today's date, but a prompt must be the same on every day and machine.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
+# Many chat templates skip any other in silence, such as "User" or "human".
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -55,6 +57,12 @@ class Sampler:
         self._end_tokens = {tokenizer.eos_token_id}
         self._end_tokens.update(declared if isinstance(declared, list) else [declared])
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of ids that the model can both read and predict."""
+        layers = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        return min(len(layer.weight) for layer in layers)
+
     def prompt_tokens(self, problem: Problem) -> tuple[int, ...]:
         """Raises if the prompt and the longest response do not fit the model."""
         prompt, has_template = problem.prompt, self._tokenizer.chat_template is not None
@@ -75,6 +83,12 @@ class Sampler:
         if token in self._end_tokens:
             return True
         return self.task.ends_at_newline and "\n" in self._tokenizer.decode([token])
+
+    def ending_tokens(self) -> Iterator[int]:
+        """Every id that ends a response, starting with the model's own."""
+        ids = range(self.vocabulary)
+        yield from (token for token in ids if token in self._end_tokens)
+        yield from (t for t in ids if t not in self._end_tokens and self.ends_response(t))
 
     def text(self, tokens: Tokens) -> str:
         return Completion(self._tokenizer.decode(list(tokens), skip_special_tokens=True), tokens)
@@ -139,6 +153,13 @@ class Sampler:
             raise InvalidArgumentError(
                 f"the model's chat template refuses the prompt {problem.text[:80]!r}: {error}"
             ) from None
+        for message in messages:
+            if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+                raise InvalidArgumentError(
+                    f"the model's chat template leaves out a message whose role is "
+                    f"{message['role']!r}, in the prompt {problem.text[:80]!r}; the usual roles "
+                    f"are {', '.join(_USUAL_ROLES)}"
+                )
         return text
 
     def _generate(

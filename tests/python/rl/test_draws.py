@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pulse_rl._rl.draws import misses, pick, races, rollout_seed
+from pulse_rl._draws import misses, pick, races, rollout_seed
 
 
 def seeds(count):

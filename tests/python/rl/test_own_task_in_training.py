@@ -53,3 +53,10 @@ def test_messages_go_through_the_chat_template():
     assert (posed("system", "user"), posed("user", "assistant")) == ("0*1*=", "0*1")
     with pytest.raises(InvalidArgumentError, match=r"template refuses the prompt .*no tools"):
         posed("tool")
+
+    assert posed("critic") == "0*="
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}="
+    )
+    with pytest.raises(InvalidArgumentError, match="leaves out a message whose role is 'User'"):
+        posed("User")

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--blocks", type=positive, default=32, metavar="N", help="of 1,024 tokens (default: 32)")
     add("--model", metavar="MODEL", help="a checkpoint, in place of model.name")
     add("--worker-compute", choices=("bf16", "fp32"), help="sample in this, not in model.compute")
+    add("--vllm", metavar="URL", help="sample on this vLLM server, which serves the same model")
     halves("--save", type=Path, metavar="FILE", help="only sample, for another machine to check")
     halves("--check", type=Path, nargs="+", metavar="FILE", help="check what other machines saved")
 
@@ -35,8 +36,9 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.file)
     if args.blocks < _FEWEST_BLOCKS:
         raise InvalidArgumentError(f"--blocks must be at least {_FEWEST_BLOCKS}")
-    if args.check and args.worker_compute:
-        raise InvalidArgumentError("--worker-compute is for sampling, so give it with --save")
+    if args.check and (args.worker_compute or args.vllm):
+        flag = "--vllm" if args.vllm else "--worker-compute"
+        raise InvalidArgumentError(f"{flag} is for sampling, so give it with --save")
     if args.save and args.save.exists():
         raise InvalidArgumentError(f"{args.save} exists; give --save a new file")
     logging.basicConfig(format="%(message)s")
@@ -49,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
     if args.check:
         samples = {str(file): read_sample(file) for file in args.check}
     else:
-        samples = {
-            "the sample": Machine(config, task, model, args.worker_compute).sample(args.blocks)
-        }
+        worker = Machine(config, task, model, args.worker_compute)
+        samples = {"the sample": worker.sample(args.blocks, args.vllm)}
+        del worker  # The validator's model needs its memory.
     if args.save:
         write_sample(args.save, *samples.values())
         print(f"wrote {args.save}", file=sys.stderr)

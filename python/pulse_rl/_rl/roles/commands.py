@@ -48,6 +48,8 @@ class RoleCommand:
         )
         if self.role == "trainer":
             add("--windows", type=positive, metavar="N", help="stop after this many more")
+        if self.role == "worker":
+            add("--vllm", metavar="URL", help="sample on this vLLM server, and keep it current")
         add("--json", action="store_true", help="print each event as a line of JSON")
         add(
             "--log-level",
@@ -128,7 +130,7 @@ def _train(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None
 def _generate(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None:
     from pulse_rl._rl.roles.worker import Worker
 
-    Worker(config, args.key, _printer(args), stack).run()
+    Worker(config, args.key, _printer(args), stack, args.vllm).run()
 
 
 def _validate(config: "Config", args: argparse.Namespace, stack: ExitStack) -> None:
@@ -150,7 +152,10 @@ TRAINER = RoleCommand(
 WORKER = RoleCommand(
     "worker",
     "Generate rollouts for a trainer, through its bucket.",
-    {"Join the run that run.toml describes": "pulse-rl worker run.toml --key worker.key"},
+    {
+        "Join the run that run.toml describes": "pulse-rl worker run.toml --key worker.key",
+        "Sample on vLLM": "pulse-rl worker run.toml --key worker.key --vllm http://127.0.0.1:8000",
+    },
     _generate,
 )
 VALIDATOR = RoleCommand(

@@ -22,7 +22,8 @@ from pulse_rl._rl.proof import PROOF_VERSION, Errors, Rejection, Tolerances, che
 from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import printable
 from pulse_rl._rl.roles.parsing import parse
-from pulse_rl._rl.roles.uploads import Response, claims_of, with_proofs
+from pulse_rl._rl.roles.uploads import Response, claims_of, sample_with_proofs
+from pulse_rl._rl.roles.vllm_sampler import VllmSampler
 from pulse_rl._rl.roles.windows import Assignment
 from pulse_rl._rl.rollouts import Sampler
 from pulse_rl._rl.settings import SettingError
@@ -64,7 +65,9 @@ class Machine:
             "version of the proof": PROOF_VERSION,
         }
 
-    def sample(self, blocks: int) -> HonestSample:
+    def sample(self, blocks: int, vllm: str | None = None) -> HonestSample:
+        # Under the run's own tolerances, the rollouts with the most drift would be sampled again.
+        sample = sample_with_proofs if vllm is None else VllmSampler(vllm, _LOOSEST).sample
         sampler, train = self._sampler, self._sampler.task.train
         at_once = math.ceil(sampler.settings.sampling_batch / sampler.settings.rollouts)
         groups, done, pending = [], 0, 0
@@ -73,15 +76,13 @@ class Machine:
                 Assignment(random.randrange(len(train)), secrets.token_bytes(32))
                 for _ in range(at_once)
             ]
-            problems, seeds = [train[a.problem] for a in assignments], [a.seed for a in assignments]
-            sampled = sampler.sample(problems, seeds, keep_hidden=True)
-            for assignment, group in zip(assignments, sampled, strict=True):
-                groups.append((assignment, with_proofs(assignment, group)))
-                pending += sum(len(rollout.tokens) for rollout in group.rollouts)
+            for assignment, group in zip(assignments, sample(sampler, assignments), strict=True):
+                groups.append((assignment, group))
+                pending += sum(len(response.tokens) for response in group)
                 if pending >= BLOCK_TOKENS:
                     done, pending = done + 1, 0
                     _logger.info("sampled block %d of %d", done, max(done, blocks))
-        return HonestSample(_FORMAT, self.name, self._run, groups)
+        return HonestSample(_FORMAT, self.name + " with vLLM" * bool(vllm), self._run, groups)
 
     def measure(self, sample: HonestSample, name: str) -> list[list[Errors]]:
         if other := [what for what, own in self._run.items() if sample.run.get(what) != own]:

@@ -19,6 +19,7 @@ from pulse_rl._rl.roles.events import short_key
 from pulse_rl._rl.roles.policy_copy import PolicyCopy
 from pulse_rl._rl.roles.windows import Rules, Window, WindowFeed
 from pulse_rl._rl.rollouts import Sampler
+from pulse_rl.integrations import EngineError
 
 _SET_BY_THE_TRAINER = (
     ("sampling", "rollouts"),
@@ -60,9 +61,11 @@ class Member:
         _logger.info("%s is watching %s", short_key(self.name), config.bucket)
 
     def retries(self, wait: Callable[[float], None]) -> Retries:
-        """For the role's main loop, which outlasts damage to the stream as well as outages."""
+        """For the role's main loop, which outlasts outages, a damaged stream and a lost server."""
 
         def should_retry(error: PulseError) -> bool:
+            if isinstance(error, EngineError):
+                return True
             has_worked = self.bucket.has_worked and self.feed.newest is not None
             return follower_retries(error, has_worked and not self._is_in_first_load)
 

@@ -15,7 +15,7 @@ from pulse_rl._errors import CorruptError, UnsupportedError, UntrustedError
 from pulse_rl._rl.proof import PROOF_BYTES_PER_TOKEN, Claim, make_proof
 from pulse_rl._rl.roles.records import sign, verify
 from pulse_rl._rl.roles.windows import Assignment, Rules, Window
-from pulse_rl._rl.rollouts import Group
+from pulse_rl._rl.rollouts import Group, Sampler
 
 MAX_HEADER_BYTES = 16 << 10
 _TOKEN_BYTES = 4 + 4 + PROOF_BYTES_PER_TOKEN
@@ -47,6 +47,12 @@ class Upload:
     digest: str
     problems: tuple[_Int64, ...]
     arrays_sha256: str
+
+
+def sample_with_proofs(sampler: Sampler, assignments: Sequence[Assignment]) -> list[list[Response]]:
+    problems = [sampler.task.train[assignment.problem] for assignment in assignments]
+    seeds = [assignment.seed for assignment in assignments]
+    return list(map(with_proofs, assignments, sampler.sample(problems, seeds, keep_hidden=True)))
 
 
 def with_proofs(assignment: Assignment, group: Group) -> list[Response]:

@@ -11,16 +11,30 @@ from pulse_rl._rl.roles.config import Config
 from pulse_rl._rl.roles.events import OnEvent
 from pulse_rl._rl.roles.member import Member
 from pulse_rl._rl.roles.policy_copy import PolicyCopy
-from pulse_rl._rl.roles.uploads import Response, pack, with_proofs
+from pulse_rl._rl.roles.uploads import Response, pack, sample_with_proofs
+from pulse_rl._rl.roles.vllm_sampler import VllmSampler, api_key
 from pulse_rl._rl.roles.windows import Window
+from pulse_rl.integrations import Follower
 
+# Then the worker looks for a newer window. A download or a load that has begun goes on.
+_SERVER_WAIT_SECONDS = 30
 _logger = logging.getLogger("pulse_rl")
 
 
 class Worker:
-    """Closing `stack` stops it."""
+    """With `vllm`, it samples on the server at that address. Closing `stack` stops it."""
 
-    def __init__(self, config: Config, key_file: Path, report: OnEvent, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        key_file: Path,
+        report: OnEvent,
+        stack: ExitStack,
+        vllm: str | None = None,
+    ) -> None:
+        self._config, self._stack = config, stack
+        self._vllm = None if vllm is None else VllmSampler(vllm, config.settings.tolerances)
+        self._follower: Follower | None = None
         self.member = Member("worker", config, key_file, stack, self._report_version)
         self._bucket, self._feed = self.member.bucket, self.member.feed
         self._retries = self.member.retries(self._bucket.pause)
@@ -38,12 +52,24 @@ class Worker:
 
     def generate(self, window: Window) -> list[list[Response]]:
         assignments = window.assignments(self.member.name)
-        groups = self.member.sampler(window).sample(
-            [self.member.task.train[assignment.problem] for assignment in assignments],
-            [assignment.seed for assignment in assignments],
-            keep_hidden=True,
-        )
-        return list(map(with_proofs, assignments, groups))
+        sampler = self.member.sampler(window)
+        if self._vllm is None:
+            return sample_with_proofs(sampler, assignments)
+        self._update_server(self._vllm.url, window)
+        return self._vllm.sample(sampler, assignments, window.version)
+
+    def _update_server(self, url: str, window: Window) -> None:
+        if self._follower is None:
+            follower = Follower(
+                self._config.stream,
+                url,
+                trust=self._config.trainer_key_file,
+                stream_id=window.run,
+                api_key=api_key(),
+                in_flight="abort",  # Any request that still runs is for a window that failed.
+            )
+            self._follower = self._stack.enter_context(follower)
+        self._follower.sync(version=window.version, timeout=_SERVER_WAIT_SECONDS)
 
     def _answer(self) -> bool:
         self._feed.refresh()

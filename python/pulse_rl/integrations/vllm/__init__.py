@@ -11,6 +11,7 @@ from typing import Any
 __all__ = ["register"]
 
 BACKEND = "pulse"
+DRAWS_ARGUMENT = "pulse_draws"  # In the `vllm_xargs` of a request, for `draws.py`.
 
 
 def register() -> None:

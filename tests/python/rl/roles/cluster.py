@@ -81,12 +81,12 @@ class Cluster:
         file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
         return load_config(file)
 
-    def start(self, *names, changes=None):
+    def start(self, *names, changes=None, **options):
         files = {name: self.key_file(name) for name in names}
         for name, file in files.items():
             with ExitStack() as stack:
                 role, report = ROLES[name.split()[0]], self.events[name].append
-                self.nodes[name] = role(self.config(changes), file, report, stack)
+                self.nodes[name] = role(self.config(changes), file, report, stack, **options)
                 self._stacks[name] = stack.pop_all()
         return self.nodes[names[-1]]
 

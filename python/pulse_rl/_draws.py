@@ -24,8 +24,17 @@ def rollout_seed(group_seed: bytes, index: int) -> bytes:
 
 def pick(probabilities: Tensor, rows: list[int], seeds: Sequence[bytes], position: int) -> Tensor:
     """The token that each seed picks from its row of [rows, vocabulary] probabilities."""
+    return _pick(probabilities, rows, [(seed, position) for seed in seeds])
+
+
+def pick_each(probabilities: Tensor, places: Sequence[tuple[bytes, int]]) -> Tensor:
+    """The same, where each row has one seed and its own position."""
+    return _pick(probabilities, list(range(len(places))), places)
+
+
+def _pick(probabilities: Tensor, rows: list[int], places: Sequence[tuple[bytes, int]]) -> Tensor:
     levels = _tree(probabilities)
-    noise = torch.from_numpy(_noise(((seed, position) for seed in seeds), len(levels)))
+    noise = torch.from_numpy(_noise(places, len(levels)))
     noise = noise.to(probabilities.device)
     nodes = torch.zeros(len(rows), dtype=torch.int64, device=probabilities.device)
     for depth, level in enumerate(levels):
