@@ -245,6 +245,20 @@ def _(saved: Saved) -> Rows:
     yield [saved.cell("text: generation"), saved.cell("text: added by proofs")]
 
 
+@table("pooled evidence", "proof-pooling")
+def _(saved: Saved) -> Rows:
+    yield ["Worker", "Default tolerances", "Calibrated tolerances"]
+    default, calibrated = (
+        {
+            worker: f"{tokens.replace('Not suspended', '–')} ({high})"
+            for worker, _, high, tokens in saved.results[f"{name} tolerances"]["rows"]
+        }
+        for name in ("default", "calibrated")
+    )
+    for worker, cell in default.items():
+        yield [worker, cell, calibrated.get(worker, MISSING)]
+
+
 @table("worker speed", "roles-engine")
 def _(saved: Saved) -> Rows:
     yield ["Sampling", "Tokens a second", "The proofs' share of the time", "Accepted"]
