@@ -60,9 +60,11 @@ def train_beside_a_whole_model(rank, model, cases):
             assert ours.greedy(prompts) == theirs.greedy(prompts)
 
 
-def test_three_ranks_take_the_steps_that_one_takes(tmp_path):
-    cases = [{"weights": "master", "kl": 0.1}, {"lora": 4}]
-    run_ranks(3, train_beside_a_whole_model, save_tiny_policy(tmp_path), cases)
+@pytest.mark.parametrize(
+    "case", [{"weights": "master", "kl": 0.1}, pytest.param({"lora": 4}, marks=pytest.mark.slow)]
+)
+def test_three_ranks_take_the_steps_that_one_takes(tmp_path, case):
+    run_ranks(3, train_beside_a_whole_model, save_tiny_policy(tmp_path), [case])
 
 
 @pytest.mark.slow
