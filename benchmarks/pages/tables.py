@@ -256,7 +256,7 @@ def _(saved: Saved) -> Rows:
         for name in ("default", "calibrated")
     )
     for worker, cell in default.items():
-        yield [worker, cell, calibrated.get(worker, MISSING)]
+        yield [worker, cell, calibrated.get(worker, "")]  # Calibration fitted only BF16.
 
 
 @table("worker speed", "roles-engine")
