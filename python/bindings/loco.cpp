@@ -89,8 +89,9 @@ void unpack_segment(LocoReplica& replica, size_t segment, const ReadBuffer& pack
   without_gil([&] { replica.unpack(segment, view_of(packed)); });
 }
 
-std::pair<double, double> move_limit(const std::vector<double>& moves, double usual) {
-  const loco::MoveLimit limit = loco::limit_moves(moves, usual);
+std::pair<double, double> move_limit(const std::vector<double>& moves, double usual,
+                                     uint64_t weights) {
+  const loco::MoveLimit limit = loco::limit_moves(moves, usual, weights);
   return {limit.most, limit.usual};
 }
 
@@ -123,7 +124,7 @@ void bind_loco(nb::module_& module) {
           "weights"_a, WithoutGil())
       .def("pack", pack_segment, "segment"_a)
       .def("unpack", unpack_segment, "segment"_a, "packed"_a);
-  module.def("limit_loco_moves", move_limit, "moves"_a, "usual"_a);
+  module.def("limit_loco_moves", move_limit, "moves"_a, "usual"_a, "weights"_a);
   module.def(
       "gpu_free_bytes", [](const cuda::Gpu& gpu) { return gpu.device().free_bytes(); }, "gpu"_a);
   bind_loco_site(module);

@@ -15,10 +15,13 @@ double lower_median(std::vector<double> values) {
 
 }  // namespace
 
-MoveLimit limit_moves(std::span<const double> moves, double usual) {
+MoveLimit limit_moves(std::span<const double> moves, double usual, uint64_t weights) {
   constexpr double kTimesTheMedian = 16;
   // In a first round of two, the smaller move may be the odd one, as after rewards that were equal.
   constexpr double kTimesTheOther = 256;
+  // The root mean square of a move that RL's learning rates can give. Without this bound, replicas
+  // that have had no reward, and move only by weight decay, would shut out those that learn.
+  constexpr double kAlwaysAllowed = 1e-4;
 
   std::vector<double> sizes;
   std::copy_if(moves.begin(), moves.end(), std::back_inserter(sizes),
@@ -26,10 +29,13 @@ MoveLimit limit_moves(std::span<const double> moves, double usual) {
   if (sizes.empty()) return {INFINITY, usual};
   std::vector<double> evidence = sizes;
   if (usual > 0) evidence.push_back(usual);
-  const double most =
-      lower_median(evidence) * (usual > 0 || sizes.size() > 2 ? kTimesTheMedian : kTimesTheOther);
-  // If moves stay larger, as after a rise in the learning rate, the limit follows them.
-  return {most, std::min(lower_median(sizes), most)};
+  const double times = usual > 0 || sizes.size() > 2 ? kTimesTheMedian : kTimesTheOther;
+  const double most = std::max(times * std::max(usual, lower_median(evidence)),
+                               kAlwaysAllowed * std::sqrt(static_cast<double>(weights)));
+  // The usual move never falls, since sites can be at different points of a decaying learning rate.
+  // If most moves are too large, as after a rise in that rate, the limit doubles with each round.
+  const double median = lower_median(sizes);
+  return {most, median <= most ? std::max(usual, median) : 2 * most / kTimesTheMedian};
 }
 
 }  // namespace pulse::loco

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 
 namespace pulse::loco {
@@ -10,7 +11,8 @@ struct MoveLimit {
   double usual = 0;  // For the next round.
 };
 
-// `moves` are Euclidean norms, and `usual` is that of the last round, or 0. Moves of 0 have no say.
-MoveLimit limit_moves(std::span<const double> moves, double usual);
+// `moves` are Euclidean norms over `weights` weights, and `usual` is from the last round, or 0.
+// Moves of 0 have no say.
+MoveLimit limit_moves(std::span<const double> moves, double usual, uint64_t weights);
 
 }  // namespace pulse::loco

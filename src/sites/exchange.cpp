@@ -58,7 +58,8 @@ class Waiter {
     for (const Arrival& arrival : arrivals) {
       if (arrival.round < round_ || forged_.contains(name_of(arrival))) continue;
       if (arrival.message.empty()) {
-        if (arrival.round == round_) awaited_.insert(arrival.site);
+        // It is not signed, so a stranger could otherwise delay every round with one.
+        if (arrival.round == round_ && last_.takes_announcements()) awaited_.insert(arrival.site);
       } else if (arrival.round == round_) {
         senders_.emplace(arrival.site, arrival);
       } else if (read(arrival)) {
@@ -68,10 +69,14 @@ class Waiter {
     std::erase_if(awaited_, [&](const std::string& site) { return senders_.contains(site); });
   }
 
+  // Sites that have finished count towards the quorum. They do not for one that had finished too
+  // and now trains on, since they are then likely to return as well.
   [[nodiscard]] size_t present() const {
-    return senders_.size() +
-           std::ranges::count_if(exchange_.finished,
-                                 [&](const std::string& site) { return !senders_.contains(site); });
+    const Member* own = last_.find(trusted_.own());
+    if (own != nullptr && own->left && !exchange_.own.message.flush) return senders_.size();
+    return senders_.size() + std::ranges::count_if(last_.sites, [&](const Member& one) {
+             return one.left && !senders_.contains(one.key);
+           });
   }
 
   // When this site is to close the round, once it can be closed. The senders take turns a deadline

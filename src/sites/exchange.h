@@ -17,8 +17,6 @@ struct Closed {
 struct Exchange {
   Signed<Result> last;
   Delivery own;
-  // The sites that have finished their training, which count towards the quorum.
-  std::set<std::string> finished;
   // Added to the deadline, for a site that sends long before the others can be expected.
   Seconds head_start{};
 };

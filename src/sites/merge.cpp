@@ -47,7 +47,7 @@ Merged merge_round(LocoReplica& replica, const Signed<Result>& last, const std::
                    double anchor_backlog) {
   std::vector<double> moves;
   for (const Delivery& delivery : deliveries) moves.push_back(delivery.message.move);
-  const loco::MoveLimit limit = loco::limit_moves(moves, last.usual_move);
+  const loco::MoveLimit limit = loco::limit_moves(moves, last.usual_move, replica.weights());
   Merged merged{{.run = last.run,
                  .round = last.round + 1,
                  .parent = last.id,
@@ -66,6 +66,7 @@ Merged merge_round(LocoReplica& replica, const Signed<Result>& last, const std::
       // Those who flush do so early, so the others are not late for that.
       const Member* before = last.find(key);
       member.expected = result.flush && before != nullptr && before->expected;
+      member.left = before != nullptr && before->left;
       continue;
     }
     std::tie(member.verdict, member.reason) = judge(replica, *sent, base, limit.most);

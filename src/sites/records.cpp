@@ -1,5 +1,6 @@
 #include "sites/records.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -64,6 +65,8 @@ const Member* Result::find(std::string_view key) const {
   const auto found = std::ranges::find(sites, key, &Member::key);
   return found == sites.end() ? nullptr : &*found;
 }
+
+bool Result::takes_announcements() const { return std::ranges::none_of(sites, &Member::expected); }
 
 template <typename Fields>
 Signed<Fields> sign(Fields fields, const SigningKey& key) {

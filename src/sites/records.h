@@ -47,7 +47,7 @@ struct Member {
   Verdict verdict = Verdict::kAbsent;
   std::string message;  // Its id.
   std::string reason;   // For a verdict against it.
-  bool left = false;
+  bool left = false;    // Its last message, to this round or an earlier one, was a flush.
 };
 
 // What is fixed when a run begins.
@@ -71,6 +71,8 @@ struct Result {
   Charter charter;       // Only in round 0.
 
   [[nodiscard]] const Member* find(std::string_view key) const;
+  // Whether the next round expects nobody, and so waits for those who say that they are coming.
+  [[nodiscard]] bool takes_announcements() const;
 };
 
 // Theta and the momentum after a round, from which a site can join.

@@ -157,19 +157,13 @@ std::optional<Signed<Message>> RunStore::get(const Arrival& arrival, const std::
   return message;
 }
 
-std::optional<Signed<Result>> RunStore::first_result(const Cancel& cancel) {
-  const std::string key = result_key(0, 0);
-  auto found = read_record(key, cancel, [&](ByteView record) {
-    return verify<Result>(record, [&](const std::string& signer) { return trusted_.has(signer); });
+FirstResult RunStore::first_result(const Cancel& cancel) {
+  auto found = read_record(result_key(0, 0), cancel, [](ByteView record) {
+    return verify<Result>(record, [](const std::string&) { return true; });
   });
-  if (!found) return std::nullopt;
-  if (!*found || (*found)->round != 0) {
-    fail(Code::kUntrusted,
-         "{} in {} is damaged, or is not from a trusted site; trust the site that began the run, "
-         "or give a new location",
-         key, describe());
-  }
-  return *std::move(found);
+  if (!found) return {};
+  if (*found && (*found)->round != 0) found->reset();
+  return {*std::move(found), true};
 }
 
 // Whether a record is the round's result must not depend on who reads it, or two sites could take
@@ -262,7 +256,7 @@ void RunStore::check_kept(const std::string& run, uint64_t round, const Cancel& 
 void RunStore::remove_before(std::string_view prefix, uint64_t round, const Cancel& cancel) {
   std::vector<StoredObject> objects = store_.list(std::string(prefix), cancel);
   std::erase_if(objects, [&](const StoredObject& object) {
-    return round_in(prefix, object.key).value_or(round) >= round;
+    return round_in(prefix, object.key).value_or(round) >= round || object.key == result_key(0, 0);
   });
   parallel_for(objects.size(), access_.transfers,
                [&](unsigned, size_t index) { store_.remove(objects[index].key, cancel); });

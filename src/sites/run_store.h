@@ -21,6 +21,12 @@ struct ResultSlot {
   unsigned number = 0;
 };
 
+// Round 0's result, whoever signed it. It is empty if its place holds something else, or nothing.
+struct FirstResult {
+  std::optional<Signed<Result>> result;
+  bool is_taken = false;
+};
+
 struct StoredAnchor : Signed<Anchor> {
   Signed<Result> after;
 };
@@ -59,8 +65,7 @@ class RunStore {
   std::optional<Signed<Message>> get(const Arrival& arrival, const std::string& run,
                                      const Cancel& cancel);
 
-  // Throws kUntrusted if someone whom this site does not trust began the run.
-  std::optional<Signed<Result>> first_result(const Cancel& cancel);
+  FirstResult first_result(const Cancel& cancel);
   // Throws kNotFound if it finds a result for a round that has been collected.
   ResultSlot result_after(const Signed<Result>& last, const Cancel& cancel);
   // Whether the store still holds exactly this result.
@@ -77,6 +82,7 @@ class RunStore {
   void check_kept(const std::string& run, uint64_t round, const Cancel& cancel);
 
   // These delete what the round's result has replaced, and what the two newest anchors have.
+  // The first result always stays.
   void collect_messages(uint64_t closed_round, const Cancel& cancel);
   void collect_history(const std::string& run, const Cancel& cancel);
 

@@ -42,23 +42,18 @@ Site::Site(LocoReplica& replica, SiteOptions options)
 }
 
 std::optional<Site::Run> Site::find_run(const Cancel& cancel) {
-  // In this order, since the first result is collected only after anchors are written.
-  std::optional<Signed<Result>> first;
-  std::exception_ptr refusal;
-  try {
-    first = store_.first_result(cancel);
-  } catch (const Error& error) {
-    if (error.code() != Code::kUntrusted) throw;
-    refusal = std::current_exception();
-  }
-  const std::vector<StoredAnchor> anchors = store_.anchors("", cancel);
-  if (anchors.empty()) {
-    if (refusal) std::rethrow_exception(refusal);
-    if (!first) return std::nullopt;
-    return Run{first->charter, *first, first};
-  }
-  if (first && first->run != anchors.back().after.run) first.reset();
-  return Run{anchors.back().charter, anchors.back().after, first};
+  FirstResult first = store_.first_result(cancel);
+  // The first result says which run this is, so an anchor that was copied from another is ignored.
+  const std::vector<StoredAnchor> anchors =
+      store_.anchors(first.result ? first.result->run : "", cancel);
+  if (first.result && !trusted_.has(first.result->signer)) first.result.reset();
+  if (!anchors.empty()) return Run{anchors.back().charter, anchors.back().after, first.result};
+  if (first.result) return Run{first.result->charter, *first.result, first.result};
+  if (!first.is_taken) return std::nullopt;
+  fail(Code::kUntrusted,
+       "the first result in {} is damaged, or is not from a trusted site; trust the site that "
+       "began the run, or give a new location",
+       store_.describe());
 }
 
 void Site::join(const std::optional<SiteState>& saved, const Cancel& cancel) {
@@ -130,8 +125,7 @@ SiteState Site::state() const {
 // A site that joins a run under way would hold up a round that is nearly over. It sends late
 // instead, and is expected from then on.
 void Site::announce(const Cancel& cancel) {
-  if (last_ && std::ranges::none_of(last_->sites, &Member::expected))
-    store_.announce(round() + 1, cancel);
+  if (last_ && last_->takes_announcements()) store_.announce(round() + 1, cancel);
   resumed_at_ = options_.access.timer->now();
   training_time_ = {};
   is_late_ = false;
@@ -263,10 +257,6 @@ void Site::apply(Closed closed, const LiveModel& weights) {
   last_ = std::move(closed.result);
 
   if (last_->round <= joined_after_) return;
-  for (const Member& member : last_->sites) {
-    if (member.left) finished_.insert(member.key);
-    if (member.expected) finished_.erase(member.key);
-  }
   report_on(*last_);
   if (closed.by_this_process) upkeep_.start(*last_, replica_, checksum_, charter_);
 }
@@ -385,7 +375,6 @@ bool Site::send(uint64_t round, LocoContent content, const LiveModel& weights) {
   if (has_moved_) training_time_ = options_.access.timer->now() - resumed_at_;
   sending_ = {*last_,
               {sign(message, options_.key), std::move(parts)},
-              finished_,
               std::exchange(is_late_, false) ? training_time_ : Seconds(0)};
   resumed_at_ = options_.access.timer->now();
   start_exchange();

@@ -106,7 +106,6 @@ class Site {
   // The result that theta stands at, and the shared checksum. Empty if an anchor is needed.
   std::optional<Signed<Result>> last_;
   std::string checksum_;
-  std::set<std::string> finished_;
   double unmerged_move_ = 0;
 
   std::optional<Exchange> sending_;

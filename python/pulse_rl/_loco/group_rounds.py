@@ -205,7 +205,9 @@ class GroupRounds(Rounds):
 
         self._peers.together(call, encode, check)
         moves = [note["move"] for note in notes.values()]
-        most, self._usual_move = _core.limit_loco_moves(moves, self._usual_move)
+        most, self._usual_move = _core.limit_loco_moves(
+            moves, self._usual_move, self._weight_count()
+        )
         if all(note["divergence"] or note["move"] > most for note in notes.values()):
             most = math.inf  # They agree, as after a rise in the learning rate.
         left_out = []

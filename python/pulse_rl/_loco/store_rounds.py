@@ -1,5 +1,6 @@
 """Rounds among sites that meet in a store. The protocol is in src/sites."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -21,6 +22,7 @@ from pulse_rl._loco.rounds import Rounds, Trainer
 from pulse_rl._loco.settings import Meeting, Settings
 from pulse_rl._records import LoCoRound
 
+_log = logging.getLogger("pulse_rl")
 _Result = TypeVar("_Result")
 # The fields of SiteState in src/sites/site.h.
 _SiteState: TypeAlias = tuple[bytes, str, float, bytes, list[bytes]]
@@ -29,6 +31,7 @@ _SiteState: TypeAlias = tuple[bytes, str, float, bytes, list[bytes]]
 _MOST_SENDS = 2
 _MOST_FLUSHES = 5
 _MOST_DIVERGENCES_IN_A_ROW = 5
+_MISSES_FOR_A_WARNING = 4
 
 
 class StoreRounds(Rounds):
@@ -67,6 +70,7 @@ class StoreRounds(Rounds):
         self._is_expected = False
         self._has_compared_ranks = False
         self._divergences = 0
+        self._misses = 0
         self._seconds = 0.0
         self._traffic = 0, 0
         peers.together("making LoCo", setup, agreement.same_setup)
@@ -202,7 +206,13 @@ class StoreRounds(Rounds):
         for _ in range(_MOST_FLUSHES if flush else sends):
             self._send(flush)
             if self._finish():
-                break
+                return
+        if flush:
+            _log.warning(
+                "LoCo's flush missed %d rounds, so this site's last move is not in the shared "
+                "weights",
+                _MOST_FLUSHES,
+            )
 
     def _catch_up(self) -> None:
         """To the newest round that has ended for every shard."""
@@ -264,7 +274,15 @@ class StoreRounds(Rounds):
             self._start_again()
         elif self.last_round.merged:
             self._divergences = 0
-        return "kept" not in outcomes
+        is_kept = "kept" in outcomes
+        self._misses = self._misses + 1 if is_kept else 0
+        if self._misses and self._misses % _MISSES_FOR_A_WARNING == 0:
+            _log.warning(
+                "this site's last %d messages came too late or were left out, so it adds nothing "
+                "to the run; if its link is slow, raise the other sites' deadline",
+                self._misses,
+            )
+        return not is_kept
 
     def _pass_on(self) -> None:
         self._owners.pass_on(self._parameters.trained.values())

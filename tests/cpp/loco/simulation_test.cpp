@@ -173,7 +173,7 @@ class Schedule {
     observe(last);
     if (last.site.round() < newest_ || !last.holds_theta())
       problems.emplace_back("a joiner is behind");
-    if (keys_under(network_, "results/000000000000").empty()) count("collected");
+    if (keys_under(network_, "anchors/000000000000").empty()) count("collected");
   }
 
   using MemoryStore = pulse::testing::MemoryStore;

@@ -179,6 +179,67 @@ TEST_F(LocoSites, AHugeMoveThatWasLateIsStillDropped) {
   EXPECT_EQ(round_of({0, 1, 2})[2], Outcome::kDiverged);
 }
 
+// Sites can be at different points of a schedule, and one with no reward moves only by weight
+// decay.
+TEST_F(LocoSites, AHealthyMoveIsNotDroppedForOthersThatAreTiny) {
+  plan_.sites = 2;
+  plan_.method = {.dense = true, .outer_momentum = 0, .threads = 1};
+  start();
+  const auto round_with = [&](float small, float large) {
+    std::vector<std::function<void()>> actors;
+    for (const size_t site : {0, 1}) {
+      actors.emplace_back([&, site] {
+        Trainer& trainer = team_[site]->trainer;
+        trainer.set(0, 0, site == 0 ? small : large);
+        trainer.set(0, 0, trainer.get(0, 0) + trainer.replica.state(0).theta[0]);
+        EXPECT_EQ(team_[site]->sync().outcome, Outcome::kMerged) << small << " " << large;
+      });
+    }
+    network_.scheduler.run(actors);
+  };
+  for (int round = 0; round < 3; ++round) round_with(1e-6F, 1e-3F);
+  for (float small = 0.1F; small > 1e-5F; small /= 4) round_with(small, 0.1F);
+}
+
+TEST_F(LocoSites, ASiteAloneCannotRaiseTheLimitByRepeatingAHugeMove) {
+  plan_.sites = 1;
+  start();
+  round_of({0});
+  for (int round = 0; round < 10; ++round) {
+    team_[0]->trainer.set(0, 7, 5e5F);
+    EXPECT_THAT(round_of({0}), Each(Outcome::kDiverged));
+  }
+}
+
+TEST_F(LocoSites, AnAnchorOfAnotherRunOfTheSameSitesIsIgnored) {
+  plan_.anchor_backlog = 4;
+  Network earlier(2);
+  SimulatedSite before(earlier, plan_, 0);
+  before.join();
+  for (int round = 0; round < 40; ++round) {
+    before.trainer.train();
+    before.sync();
+  }
+  start();
+  for (int round = 0; round < 12; ++round) round_of({0, 1, 2});
+  ASSERT_TRUE(keys_under(network_, "results/000000000001").empty());
+  for (const char* prefix : {"anchors/", "states/"}) {
+    for (const std::string& key : keys_under(earlier, prefix)) {
+      network_.store->put(key, earlier.store->get(key, {kMiB}, {}).value(), false, {});
+    }
+  }
+  add(2).join();
+  EXPECT_EQ(checksum(3), checksum(0));
+}
+
+TEST_F(LocoSites, AnAnnouncementDoesNotDelayARunThatIsUnderWay) {
+  start();
+  round_of({0, 1});
+  network_.store->put(fmt::format("open/000000000002-{}-coming", key_of(2).public_key().hex()),
+                      view_of("\n"), false, {});
+  EXPECT_LT(seconds_of_round({0, 1}), 0.1);
+}
+
 TEST_F(LocoSites, TheStoreStaysSmallAndAnyoneCanJoin) {
   plan_.anchor_backlog = 16;
   start();
@@ -258,6 +319,14 @@ TEST_F(LocoSites, ARoundWaitsForItsQuorumButNotForSitesThatHaveFinished) {
   network_.scheduler.run({[&] { EXPECT_EQ(team_[0]->finish().outcome, Outcome::kMerged); },
                           [&] { team_[1]->sync(LocoContent::kFlush); }});
   EXPECT_LT(seconds_of_round({0}), 0.1);
+
+  // Nor does it after a restart, nor when a finished run is started once more and flushes again.
+  add(0).join();
+  EXPECT_LT(seconds_of_round({3}), 0.1);
+  for (int flush = 0; flush < 2; ++flush) {
+    EXPECT_THAT(round_of({3}, LocoContent::kFlush), Each(Outcome::kMerged));
+  }
+  EXPECT_TRUE(fails([&] { round_of({3}); }, Code::kUnavailable, "the quorum is 2"));
 }
 
 TEST_F(LocoSites, ASiteCountsOnceTheOthersTrustIt) {
