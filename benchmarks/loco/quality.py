@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from benchmarks.common.folders import WORK
-from benchmarks.common.report import Figure, Result, new_parser, positive, report
+from benchmarks.common.report import Figure, Raw, Result, new_parser, positive, report
 
 from .grpo import SYNC_EVERY, Trainer, Training
 from .sites import Run, train_sites
@@ -70,7 +70,7 @@ def train(experiment: Experiment, method: str, seed: int) -> Run:
         return train_top_k(trainers, experiment.steps, **options)
     if name in ("absent", "late"):
         return train_sites(trainers, experiment.steps, options, random.Random(seed), name == "late")
-    publishes = method == DEFAULT and experiment.training.model is not None
+    publishes = experiment.training.model is not None
     return train_sites(trainers, experiment.steps, options | {"mode": name}, publishes=publishes)
 
 
@@ -109,13 +109,13 @@ def figures(label: str, method: str, found: Summary) -> Iterator[Figure]:
         yield Figure(f"{label}: down", found.down, "x", at_least=30 if is_default else None)
 
 
-def publishing_figures(runs: list[Run]) -> Iterator[Figure]:
+def publishing_figures(label: str, runs: list[Run]) -> Iterator[Figure]:
     """Of the last round, since the outer momentum makes each round's step longer than the last."""
     changed = [round(100 * share, 1) for share in runs[0].changed]
     mean = statistics.fmean(100 * run.changed[-1] for run in runs)
-    yield Figure("a published round: BF16 weights changed", mean, "%", detail=f"by round {changed}")
+    yield Figure(f"{label}: BF16 weights changed in a round", mean, "%", detail=f"by round {changed}")
     smaller = statistics.fmean(2 * run.weights / run.patch_bytes[-1] for run in runs)
-    yield Figure("a published round: patch, smaller than BF16", smaller, "x")
+    yield Figure(f"{label}: patch, smaller than BF16", smaller, "x")
 
 
 def plot(summaries: dict[int, dict[str, Summary]], path: Path) -> None:
@@ -147,6 +147,11 @@ def plot(summaries: dict[int, dict[str, Summary]], path: Path) -> None:
     save_plot(canvas, path)
 
 
+def _rounded(rewards: list[float]) -> str:
+    """As text, which takes one line of the saved file."""
+    return " ".join(f"{reward:.4f}" for reward in rewards)
+
+
 def measure(args: argparse.Namespace) -> Iterator[Result]:
     training = Training(args.model, args.lr, args.prompts, args.rollouts)
     summaries: dict[int, dict[str, Summary]] = {}
@@ -155,13 +160,17 @@ def measure(args: argparse.Namespace) -> Iterator[Result]:
         dense = [train_once(experiment, "dense", seed, args.keep) for seed in args.seeds]
         yield Figure(f"dense, {sites} sites: first reward", dense[0].rewards[0], "")
         yield Figure(f"dense, {sites} sites: gain", statistics.fmean(r.gain for r in dense), "")
+        yield Raw(f"dense, {sites} sites: rewards", [_rounded(run.rewards) for run in dense])
+        if args.model:
+            yield from publishing_figures(f"dense, {sites} sites", dense)
         for method in args.methods:
             runs = [train_once(experiment, method, seed, args.keep) for seed in args.seeds]
             found = summarise(runs, dense, 4 * dense[0].weights * args.steps / SYNC_EVERY)
             summaries.setdefault(sites, {})[method] = found
+            yield Raw(f"{method}, {sites} sites: rewards", [_rounded(run.rewards) for run in runs])
             yield from figures(f"{method}, {sites} sites", method, found)
-            if method == DEFAULT and args.model:
-                yield from publishing_figures(runs)
+            if args.model:
+                yield from publishing_figures(f"{method}, {sites} sites", runs)
     if args.plot:
         plot(summaries, args.plot)
 
