@@ -11,6 +11,7 @@ from .tables import TABLES
 
 PAGES = [
     ROOT / "docs/benchmarks.md",
+    ROOT / "docs/guides/bases.md",
     ROOT / "docs/guides/fleet.md",
     ROOT / "docs/internals/cuda.md",
     ROOT / "docs/internals/streams.md",

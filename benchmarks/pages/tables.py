@@ -177,6 +177,26 @@ def _(saved: Saved) -> Rows:
         yield [title, saved.cell(f"{label}, at once"), saved.cell(f"{label}, one at a time")]
 
 
+@table("base model", "base-model")
+def _(saved: Saved) -> Rows:
+    yield [f"As a share of {saved.cell('a dense copy')} of weights", "With the base", "With none"]
+    for title, label in {
+        "A new worker's download, at the last step": "cold download at the last step",
+        "The same, at the worst step for the base": "cold download at the longest route",
+        "The whole stream in the store": "stored",
+    }.items():
+        cases = "with the base", "with no base"
+        yield [title, *(saved.cell(f"{case}: {label}", "{:.1f}%") for case in cases)]
+
+
+@table("cold start", "cold-start")
+def _(saved: Saved) -> Rows:
+    yield ["The base is in", "Downloaded", "Cold start", "Of that, the model pauses"]
+    for title, case in ("The worker's model", "its own model"), ("A seed", "a seed on disk"):
+        names = "downloaded", "cold start", "pause"
+        yield [title, *(saved.cell(f"base in {case}: {name}") for name in names)]
+
+
 @table("replica", "replica")
 def _(saved: Saved) -> Rows:
     yield [f"On {saved.cell('dense size')}", "Through a replica", "Straight from the bucket"]

@@ -71,7 +71,6 @@ def test_a_url_is_not_taken_for_a_path(pulse, run, tmp_path, url):
         ("publish", run[1], "s", "--key", url),
         ("publish", run[1], "s", "--state", url),
         ("pull", "s", url),
-        ("pull", "s", "new", "--seed", url),
         ("pull", "s", "new", "--trust", url),
     ]:
         message = pulse.fails(*command, code="invalid_argument", status=2)
@@ -83,3 +82,11 @@ def test_a_stream_is_not_taken_for_a_checkpoint_or_a_patch(pulse, run):
     pulse("publish", run[0], "s")
     for command in ("info", "s"), ("diff", run[0], "s", "-o", "p"), ("publish", "s", "other"):
         assert "'s' is a stream" in pulse.fails(*command, code="invalid_argument", status=2)
+
+
+def test_a_seeds_url_is_taken_for_a_forks_parent(pulse, run):
+    pulse("publish", run[0], "s")
+    with_password = "http://user:secret@127.0.0.1:9/x"
+    message = pulse.fails("pull", "s", "new", "--seed", with_password, status=2)
+    assert "no user name" in message and "secret" not in message
+    assert "not a fork" in pulse("pull", "s", "new", "--seed", "http://127.0.0.1:9/x").stderr

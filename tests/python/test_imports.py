@@ -14,7 +14,7 @@ SOURCE = Path(__file__).parents[2] / "python"
 LAYERS = [
     "_core _errors _records _task",
     "_draws _handle _json_file _options _outage _releases _stores",
-    "_arrays _retries _streams",
+    "_arrays _fleet _retries _streams",
     "_model",
     "_ranks",
     "_export _receive",

@@ -82,6 +82,8 @@ def _report(sender, function, *arguments):
 
 def _rank(rank, size, folder, function, arguments):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    # A rank that left the group at once would break the connection that another is still making.
+    dist.barrier()
     return function(rank, *arguments)
 
 

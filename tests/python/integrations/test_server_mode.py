@@ -142,10 +142,13 @@ def test_lora_is_merged_even_for_a_server_that_takes_adapters(
     assert same_bits(pulled(stream), served(trainer.model.merge_and_unload()))
 
 
-def test_fused_experts_load_from_a_version(trainer_for, follower, stream):
+def test_fused_experts_load_from_a_version(trainer_for, engine, stream, tmp_path):
     sizes = {name: size for name, size in CONFIG.items() if type(size) is int}
     config = Qwen3MoeConfig(**sizes, num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16)
-    steps = train(trainer_for(model=tiny_model(config), max_steps=1))
+    model = tiny_model(config)
+    engine.started_on(served(model))
+    with running(Follower(stream, engine.url, folder=tmp_path / "pulled", poll=0.01)):
+        steps = train(trainer_for(model=model, max_steps=1))
     assert same_bits(pulled(stream), steps[1])
 
 
