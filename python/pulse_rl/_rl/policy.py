@@ -60,7 +60,9 @@ class Policy:
         self._text_weights: int = self.stored.num_parameters(only_trainable=True)
         # By it, ranks and adapters know that they were given the same model.
         self.first_digest = pulse_rl.digest(self.stored) if lora or self.shards.count > 1 else ""
-        self.adapter = lora and Adapter(self.stored, self.first_digest, lora).to(self.device)
+        self.adapter: Adapter | None = None
+        if lora is not None:
+            self.adapter = Adapter(self.stored, self.first_digest, lora).to(self.device)
         self._place(self.stored)
         if trainable or working_dtype != stored_dtype:
             self.working = self._place(_load_model(name_or_path, working_dtype))
