@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from torch_processes import run_ranks
 
 import pulse_rl
-from golden import loco_round
+from golden import adapter_run, loco_round
 from harness import files_of
 from pulse_rl import _core
 from pulse_rl.__main__ import main
+from pulse_rl._rl.checkpoints import Checkpoints
 from pulse_rl._rl.policy import Policy
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.bucket import Bucket
@@ -61,6 +62,14 @@ def test_a_training_run_goes_on(copy):
         assert line[key] == pytest.approx(expected[key], rel=1e-3), key
     weights = load_file(copy / "run/checkpoint-4/model.safetensors")
     torch.testing.assert_close(weights, load_file(copy / "step-4.safetensors"), rtol=0, atol=1e-5)
+
+
+def test_an_adapters_run_goes_on():
+    folder, learner = GOLDEN.with_name("v1-adapter"), adapter_run.make_learner(GOLDEN / "model")
+    Checkpoints(folder).load(2, learner)
+    learner.step(adapter_run.BATCH)
+    merged = learner.policy.working.model.layers.state_dict()
+    torch.testing.assert_close(merged, load_file(folder / "step-3.safetensors"), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("file", ["run/log.jsonl", "run/checkpoint-3/optimizer.pt"])
