@@ -113,7 +113,9 @@ def publishing_figures(label: str, runs: list[Run]) -> Iterator[Figure]:
     """Of the last round, since the outer momentum makes each round's step longer than the last."""
     changed = [round(100 * share, 1) for share in runs[0].changed]
     mean = statistics.fmean(100 * run.changed[-1] for run in runs)
-    yield Figure(f"{label}: BF16 weights changed in a round", mean, "%", detail=f"by round {changed}")
+    yield Figure(
+        f"{label}: BF16 weights changed in a round", mean, "%", detail=f"by round {changed}"
+    )
     smaller = statistics.fmean(2 * run.weights / run.patch_bytes[-1] for run in runs)
     yield Figure(f"{label}: patch, smaller than BF16", smaller, "x")
 
