@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 import pulse_rl
 from pulse_rl import InvalidArgumentError
 
-from ..tiny_policy import save_tiny_policy
+from ..tiny_policy import save_tiny_policy, tiny_config
 from .cluster import Cluster, wait_until
 from .test_processes import run_role
 
@@ -74,6 +74,7 @@ def test_an_adapter_is_served_merged_and_resumed(cluster):
 
 
 def run_rank(variables, arguments, log):
+    os.environ.clear()  # The fork server's is that of whichever test started it.
     os.environ.update(variables)
     run_role(arguments, log)
 
@@ -89,11 +90,14 @@ class Ranks:
         self.cluster, self.processes = cluster, []
         self.logs = [cluster.folder / f"rank-{rank}.log" for rank in range(count)]
         for rank, (file, log) in enumerate(zip(files, self.logs, strict=True)):
-            variables = shared | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+            variables = (
+                os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+            )
             arguments = ["trainer", str(file), f"--key={cluster.key_file('trainer')}"]
             process = multiprocessing.get_context("forkserver").Process(
                 target=run_rank, args=({k: str(v) for k, v in variables.items()}, arguments, log)
             )
+            log.touch()
             process.start()
             stack.callback(process.kill)
             self.processes.append(process)
@@ -152,6 +156,60 @@ def test_the_death_of_a_rank_ends_the_others_and_the_run_goes_on_with_three(clus
     assert [v.digest for v in pulse_rl.log(cluster.config().stream) if v.step == 2] == [digest] * 2
     ranks.processes[0].kill()
     assert ranks.end() == [-signal.SIGKILL, 1, 1]
+
+
+@pytest.mark.slow
+def test_ranks_outlast_an_outage_and_save_during_one(cluster, faulty_s3, stack, monkeypatch):
+    monkeypatch.setenv("PULSE_STORE_ATTEMPTS", "2")
+    monkeypatch.setenv("PULSE_STORE_BACKOFF", "0.01")
+    bucket, proxy = faulty_s3
+    cluster.settings |= {"bucket": bucket, "poll": 0.1, "trainer.eval_every": 0}
+    cluster.start(*OTHERS)
+    stack.callback(cluster.stop, *OTHERS)
+    ranks = Ranks(cluster, 2, stack)
+    ranks.run_to(1)
+    outage = proxy.inject("503", "PUT", "/run/weights/", times=8)
+    ranks.run_to(3)
+    assert outage.fired == 8
+    check_on_policy(cluster)
+
+    stall = proxy.inject("stall", "PUT", "/run/weights/data")
+    cluster.run_until(lambda: stall.fired, *OTHERS)
+    assert ranks.end(signal.SIGTERM) == [0, 0]
+    assert (cluster.folder / "state/trainer/checkpoint-4").is_dir()
+
+
+@pytest.mark.slow
+def test_ranks_measure_what_one_does_and_resume_from_the_stream(cluster, stack):
+    config = tiny_config()
+    config.initializer_range = 0.3  # So that each prompt has a response of its own.
+    model = save_tiny_policy(cluster.folder / "varied", config)
+    rows = ({"prompt": f"{a}+{a % 7}"} for a in range(55))
+    (cluster.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (cluster.folder / "mine.py").write_text(
+        "def f(prompts, completions):\n"
+        "    if len(prompts) == 1:\n"
+        "        print(repr((prompts, completions)), file=open('seen', 'a'))\n"
+        "    return [text.count('1') for text in completions]\n"
+    )
+    cluster.settings |= {"model.name": str(model), "task.data": "rows.jsonl"}
+    cluster.settings |= {"task.reward": "mine:f", "sampling.max_new_tokens": 4}
+    cluster.settings |= {"sampling.sampling_batch": 4, "trainer.save_every": 0}
+    # The trainer's masters are then the served weights, which are all that the stream holds.
+    cluster.settings |= {"trainer.eval_every": 2, "model.weights": "bf16"}
+    cluster.start(*OTHERS, "trainer")
+    cluster.run_windows(2)
+    digest = cluster.newest_window().digest
+    cluster.stop("trainer")
+    alone = (cluster.folder / "seen").read_text().splitlines()[-11:]
+    assert len({line.partition("], ")[2] for line in alone}) > 3
+
+    (cluster.folder / "seen").unlink()
+    ranks = Ranks(cluster, 2, stack)
+    wait_until(lambda: "step 2: held-out" in ranks.logs[0].read_text())
+    assert ranks.end(signal.SIGTERM) == [0, 0]
+    assert (cluster.folder / "seen").read_text().splitlines() == alone
+    assert [v.digest for v in pulse_rl.log(cluster.config().stream) if v.step == 2] == [digest] * 2
 
 
 @pytest.mark.slow
