@@ -1,5 +1,7 @@
 """A worker of the roles, sampling on the real vLLM."""
 
+import os
+
 import pytest
 from rl.roles.cluster import Cluster
 from rl.tiny_policy import save_tiny_policy, tiny_config
@@ -13,6 +15,10 @@ from pulse_rl.integrations.vllm import DRAWS_ARGUMENT
 
 from .real_engines import RealVllm
 
+pytestmark = pytest.mark.skipif(
+    os.environ.get("VLLM", "").startswith(("0.34", "0.35")),
+    reason="the logits processor is written for vLLM 0.36",
+)
 # Prompts are read in several pieces, and more responses wait than the server runs at once.
 OPTIONS = ("--max-num-batched-tokens", "8", "--weight-transfer-config", '{"backend": "pulse"}')
 
