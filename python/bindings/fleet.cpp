@@ -1,5 +1,6 @@
 #include "pulse/fleet.h"
 
+#include "base/bytes.h"
 #include "monitor/follower_monitor.h"
 #include "stream/timed_stream.h"
 #include "topics.h"

@@ -23,7 +23,7 @@ Shard to_shard(const ShardTuple& fields) {
 }
 
 Cast to_cast(const std::optional<std::string>& dtype, const std::vector<std::string>& keep) {
-  const Cast cast{dtype ? parse_cast_dtype(*dtype) : std::nullopt, keep};
+  Cast cast{dtype ? parse_cast_dtype(*dtype) : std::nullopt, keep};
   if (dtype && !cast.dtype) {
     throw Error(Code::kInvalidArgument,
                 "a checkpoint can be cast to bfloat16, float16 or float32, not " + *dtype);

@@ -1,5 +1,7 @@
 #include "fleet/backfill.h"
 
+#include <algorithm>
+
 #include "stream/router.h"
 #include "stream/upkeep/inventory.h"
 
@@ -194,11 +196,12 @@ void Backfill::copy_route(History& source, uint64_t version) {
 void Backfill::collect(History& source, History& own, uint64_t floor) {
   const Cancel& cancel = source.cancel();
   uint64_t anchors = 0;
-  const std::vector<StoredObject> records = own.store().list(std::string(keys::kAnchors), cancel);
-  for (auto record = records.rbegin(); record != records.rend(); ++record) {
-    const auto version = keys::version_in(record->key.substr(keys::kAnchors.size()));
+  std::vector<StoredObject> records = own.store().list(std::string(keys::kAnchors), cancel);
+  std::ranges::reverse(records);
+  for (const StoredObject& record : records) {
+    const auto version = keys::version_in(record.key.substr(keys::kAnchors.size()));
     if (!version || own.has_tombstone(*version)) continue;
-    if (*version < floor && !source.store().size(record->key, cancel)) break;
+    if (*version < floor && !source.store().size(record.key, cancel)) break;
     ++anchors;
   }
   replica_.check_claim(cancel);

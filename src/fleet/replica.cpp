@@ -199,11 +199,11 @@ std::set<std::string> Replica::problems() const {
 std::optional<StoredRecord> StoredRecord::read(const Stream& stream, const std::string& key,
                                                VersionRecord::Kind kind, const Cancel& cancel) {
   return with_retries(stream.access(), cancel, [&](bool) -> std::optional<StoredRecord> {
-    const std::optional<Bytes> bytes =
+    const std::optional<Bytes> found =
         stream.access().store->get(key, {kMaxRecordBytes, true}, cancel);
-    if (!bytes) return std::nullopt;
-    return StoredRecord{with_context(key, [&] { return VersionRecord::decode(*bytes, kind); }),
-                        *bytes};
+    if (!found) return std::nullopt;
+    return StoredRecord{with_context(key, [&] { return VersionRecord::decode(*found, kind); }),
+                        *found};
   });
 }
 

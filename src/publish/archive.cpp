@@ -137,10 +137,11 @@ ArchiveIndex::ArchiveIndex(const Stream& stream, const std::optional<SigningKey>
       if (!is_unusable(error)) throw;
     }
   }
-  // From the newest back. A revert that was itself undone no longer counts.
+  std::ranges::reverse(versions_);
+  // A revert that was itself undone no longer counts.
   uint64_t stands_at = *newest;
-  for (auto next = versions_.rbegin(); next != versions_.rend(); ++next) {
-    const Manifest& version = **next;
+  for (const ManifestPtr& next : versions_) {
+    const Manifest& version = *next;
     if (version.version > stands_at) {
       undone_[version.version] = version.step;
     } else if (version.reverts_to) {
@@ -152,8 +153,8 @@ ArchiveIndex::ArchiveIndex(const Stream& stream, const std::optional<SigningKey>
 std::optional<VersionInfo> ArchiveIndex::find(const SavedStep& save, const Cast& cast) const {
   std::shared_ptr<const Weights> weights;
   std::optional<Hash> digest;
-  for (auto next = versions_.rbegin(); next != versions_.rend(); ++next) {
-    const Manifest& version = **next;
+  for (const ManifestPtr& next : versions_) {
+    const Manifest& version = *next;
     if (save.step && version.step != save.step) continue;
     if (!weights) weights = cast_checkpoint(Checkpoint::open(save.path, {}), cast);
     if (weights->layout()->files_digest() != version.target.files) continue;
@@ -180,9 +181,9 @@ bool ArchiveIndex::was_undone(const SavedStep& save, const Cast& cast) const {
 }
 
 void ArchiveIndex::warn_if_behind(const SavedStep& save) const {
-  if (versions_.empty() || !save.step || *save.step >= versions_.back()->step) return;
+  if (versions_.empty() || !save.step || *save.step >= versions_.front()->step) return;
   run_.observer.warn(fmt::format("the stream's newest version goes back from step {} to step {}",
-                                 versions_.back()->step, *save.step));
+                                 versions_.front()->step, *save.step));
 }
 
 }  // namespace pulse

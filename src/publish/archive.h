@@ -28,7 +28,7 @@ class ArchiveIndex {
   // restart.
   [[nodiscard]] std::optional<VersionInfo> find(const SavedStep& save, const Cast& cast) const;
   [[nodiscard]] bool is_newest(const VersionInfo& version) const {
-    return version.version == versions_.back()->version;
+    return version.version == versions_.front()->version;
   }
   // Whether the stream has the checkpoint, and a revert has since gone back to before it.
   [[nodiscard]] bool was_undone(const SavedStep& save, const Cast& cast) const;
@@ -37,7 +37,7 @@ class ArchiveIndex {
 
  private:
   RunOptions run_;
-  std::vector<ManifestPtr> versions_;
+  std::vector<ManifestPtr> versions_;    // The newest first.
   std::map<uint64_t, uint64_t> undone_;  // The step of each version that a revert has undone.
   uint64_t floor_ = 0;
 };

@@ -290,9 +290,7 @@ class ConformanceTest {
     const Sizes inside{{"data/a", 0}, {"data/b-c", 2}, {"data/b/c/d", 3}};
     Sizes all{{"data2", 4}, {"latest", 5}};
     all.insert(inside.begin(), inside.end());
-    for (auto object = all.rbegin(); object != all.rend(); ++object) {
-      create(object->first, Bytes(object->second));
-    }
+    for (const auto& [key, size] : std::vector(all.rbegin(), all.rend())) create(key, Bytes(size));
     require_listing("", all);
     require_listing("data/", inside);
     remove("data/b/c/d");

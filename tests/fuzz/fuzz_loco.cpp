@@ -4,6 +4,7 @@
 
 #include "../cpp/loco/trainer.h"
 #include "codec/crc64.h"
+#include "pulse/error.h"
 
 namespace pulse::loco::testing {
 namespace {
