@@ -95,6 +95,11 @@ class Member:
         policy = self._copy.policy
         return Sampler(policy.working, policy.tokenizer, self.task, settings)
 
+    def current_copy(self) -> PolicyCopy:
+        """The weights of the last `sampler`."""
+        assert self._copy is not None
+        return self._copy
+
     def _load(self, first: Window, fallback: Window) -> PolicyCopy:
         _logger.info("loading version %d", first.version)
         try:

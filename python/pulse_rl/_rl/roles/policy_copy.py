@@ -1,6 +1,7 @@
 """A worker's or validator's copy of the policy, at the version that a window names."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -80,6 +81,21 @@ class PolicyCopy:
                 self._seek(len(self._undos))
                 self._download(window)
         finally:
+            self.policy.refresh()
+
+    def earlier_versions(self) -> list[int]:
+        """Those that it can go `back_at`, oldest first."""
+        return self._versions[: self._position]
+
+    @contextmanager
+    def back_at(self, version: int) -> Iterator[None]:
+        position = self._position
+        try:
+            self._seek(self._versions.index(version))
+            self.policy.refresh()
+            yield
+        finally:
+            self._seek(position)
             self.policy.refresh()
 
     def load_through(self, earlier: Sequence[Window], window: Window) -> Iterator[Window]:

@@ -100,13 +100,19 @@ class ValidatorSettings(Settings):
     agreement: int = setting(1, "how many validators must accept a group", at_least=1)
     patience: float = setting(60.0, "seconds before one checks another's upload", at_least=0)
     forgive: float = setting(0.01, "the share of rollouts that may fail", at_least=0, below=1)
+    compare: float = setting(0.1, "the share of groups replayed under a rival model", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compare > 1:
+            raise SettingError("compare", f"must be at most 1, not {self.compare}")
 
 
 @dataclass(frozen=True)
 class SuspensionSettings(Settings):
     failures: int = setting(3, "rejected uploads that suspend a key; 0 for never", at_least=0)
     uploads: int = setting(16, "among this many of its latest", at_least=1, below=257)
-    pooled: bool = setting(True, "also suspend a key whose pooled errors are too high")
+    pooled: bool = setting(True, "also suspend a key whose pooled errors or votes are too high")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from pulse_rl._errors import CorruptError
 from pulse_rl._rl.pooling import Drift
 from pulse_rl._rl.roles import layout
 from pulse_rl._rl.roles.bucket import Bucket
+from pulse_rl._rl.votes import Vote
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Verdict:
     detail: str = ""
     groups: tuple[GroupRewards, ...] = ()  # Those accepted.
     logprobs_sha256: str = ""  # Of the validator's own log-probabilities for those groups.
+    votes: tuple[Vote, ...] = ()  # Of a sample of those groups' rollouts.
 
     @property
     def upload_id(self) -> layout.UploadId:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pulse_rl._errors import InvalidArgumentError, NotFoundError
 from pulse_rl._rl.pooling import MOST_POINTS
 from pulse_rl._rl.roles.events import printable, short_key
+from pulse_rl._rl.votes import MOST_RIVAL_POINTS
 
 if TYPE_CHECKING:
     from pulse_rl._rl.roles.training.standings import Standing
@@ -76,6 +77,7 @@ def _as_json(key: str, file: Path | None, status: str, standing: "Standing") -> 
             "uploads": standing.uploads,
             "failures": [asdict(failure) for failure in standing.failures],
             "points": standing.evidence.points,
+            "rivals": standing.tally.by_rival(),
         }
     )
 
@@ -88,5 +90,8 @@ def _describe(key: str, file: Path | None, status: str, standing: "Standing") ->
     for check, points in standing.evidence.points.items():
         if points:
             lines.append(f"  pooled {check} errors: {points} points; {MOST_POINTS} suspend it")
+    for rival, points in standing.tally.by_rival().items():
+        if points:
+            lines.append(f"  votes for {rival}: {points} points; {MOST_RIVAL_POINTS} suspend it")
     lines += [f"  window {f.window}: {f.reason}: {f.detail}" for f in standing.failures]
     return "\n".join(map(printable, lines))

@@ -110,7 +110,9 @@ class BufferFiller:
     def _admit(self, decision: Decision, windows: Mapping[int, Window]) -> bool:
         verdict, standings = decision.verdict, self._standings
         if standings.admits(verdict):
-            standings.count(verdict, decision.failed, oldest_open=min(windows))
+            votes = {name: own.votes for name, own in self._undecided[verdict.upload_id].items()}
+            agreement = windows[verdict.window].rules.agreement
+            standings.count(verdict, decision.failed, min(windows), votes, agreement)
             if not standings.admits(verdict):
                 self._buffer.withdraw_worker(verdict.worker)
         if verdict.accepted and not standings.admits(verdict):

@@ -5,7 +5,7 @@ It is a file in the trainer's state. The operator restores a key by leaving a re
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from pulse_rl._rl.roles.settings import SuspensionSettings
 from pulse_rl._rl.roles.training.state_files import read_state_file, write_state_file
 from pulse_rl._rl.roles.verdicts import Verdict
 from pulse_rl._rl.tolerances import Tolerances
+from pulse_rl._rl.votes import Tally, Vote
 
 _FILE = "standings.json"
 _REQUESTS = "restore"
@@ -40,6 +41,7 @@ class Standing:
     suspended: str = ""  # Why, if it is.
     first_window: int = 0  # Uploads from before a key was restored are neither used nor counted.
     counted: list[int] = field(default_factory=list)  # Open windows, which a restart reads again.
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,15 @@ class Standings:
             standing = self._workers.get(verdict.worker, Standing())
             return not standing.suspended and verdict.window >= standing.first_window
 
-    def count(self, verdict: Verdict, failed: bool, oldest_open: int) -> None:
-        """For an upload that it `admits`. It may suspend the worker."""
+    def count(
+        self,
+        verdict: Verdict,
+        failed: bool,
+        oldest_open: int,
+        votes: Mapping[str, Sequence[Vote]] | None = None,
+        agreement: int = 1,
+    ) -> None:
+        """For an upload that it `admits`, with each validator's `votes`. It may suspend the key."""
         with self._lock:
             standing = self._workers.setdefault(verdict.worker, Standing())
             if verdict.window in standing.counted:
@@ -76,6 +85,8 @@ class Standings:
             standing.counted = [w for w in standing.counted if w >= oldest_open] + [verdict.window]
             standing.uploads += 1
             why = self._count_failures(standing, verdict, failed) or self._pool(standing, verdict)
+            if votes and self._settings.pooled:
+                why = why or standing.tally.add(votes, agreement)
             if why:
                 standing.suspended = f"in window {verdict.window}, {why}"
                 _logger.warning(

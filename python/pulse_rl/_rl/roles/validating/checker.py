@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from pulse_rl._rl.decoding import Tokens
 from pulse_rl._rl.proof import (
     Claim,
     Passed,
@@ -27,6 +28,9 @@ from pulse_rl._rl.roles.validating.downloader import Download
 from pulse_rl._rl.roles.verdicts import GroupRewards, Verdict
 from pulse_rl._rl.roles.windows import Assignment, Window
 from pulse_rl._rl.rollouts import Sampler
+from pulse_rl._rl.votes import Vote
+
+VotesOf: TypeAlias = Callable[[Sampler, Tokens, Sequence[tuple[Claim, Passed]]], list[Vote]]
 
 
 class Checked(NamedTuple):
@@ -40,10 +44,12 @@ class Checker:
         settings: ValidatorSettings,
         tolerances: Tolerances,
         sampler_at: Callable[[Window], Sampler],
+        votes_of: VotesOf = lambda *_: [],
     ) -> None:
         self._settings = settings
         self._tolerances = tolerances
         self._sampler_at = sampler_at
+        self._votes_of = votes_of
 
     def check(self, download: Download) -> Checked:
         """Accepts only groups that went through the model."""
@@ -85,8 +91,22 @@ class Checker:
             detail=first.detail if first else "",
             groups=_rewards(sampler, assignments, groups, passed),
             logprobs_sha256=sha256(logprobs),
+            votes=self._votes(sampler, assignments, claims, passed),
         )
         return Checked(acceptance, logprobs)
+
+    def _votes(
+        self,
+        sampler: Sampler,
+        assignments: Sequence[Assignment],
+        claims: Sequence[Sequence[Claim]],
+        passed: Mapping[int, Sequence[Passed]],
+    ) -> tuple[Vote, ...]:
+        votes: list[Vote] = []
+        for group, own in passed.items():
+            prompt = sampler.prompt_tokens(sampler.task.train[assignments[group].problem])
+            votes += self._votes_of(sampler, prompt, list(zip(claims[group], own, strict=True)))
+        return tuple(votes)
 
     def _check_groups(
         self,

@@ -1,6 +1,7 @@
 """The validator: checks its share of the uploads, and publishes verdicts and scores."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from pulse_rl._errors import PulseError
@@ -10,6 +11,7 @@ from pulse_rl._rl.roles.events import OnEvent
 from pulse_rl._rl.roles.member import Member
 from pulse_rl._rl.roles.validating.checker import Checker
 from pulse_rl._rl.roles.validating.downloader import Downloader
+from pulse_rl._rl.roles.validating.rival_sample import sampled_votes
 from pulse_rl._rl.roles.validating.stand_in import StandIn
 from pulse_rl._rl.roles.validating.verdict_store import VerdictStore
 from pulse_rl._rl.roles.verdicts import Verdict
@@ -30,7 +32,8 @@ class Validator:
         self._downloader = Downloader(
             self._feed, self._verdicts.has_verdict, stand_in, self._background, settings.poll
         )
-        self._checker = Checker(settings.validator, settings.tolerances, member.sampler)
+        votes_of = partial(sampled_votes, settings.validator.compare, member.current_copy)
+        self._checker = Checker(settings.validator, settings.tolerances, member.sampler, votes_of)
         self._retries = member.retries(self._wait)
         self._joined = False
 
