@@ -19,7 +19,8 @@ def rounded(weight: Tensor, per_scale: int | None) -> Tensor:
     blocks = functional.pad(weight.float(), (0, -width % (per_scale or width)))
     blocks = blocks.unflatten(1, (-1, per_scale or width))
     scale = blocks.abs().amax(2, keepdim=True).clamp_(min=1e-12) / _LARGEST_LEVEL
-    return (blocks / scale).round_().mul_(scale).flatten(1)[:, :width].to(weight.dtype)
+    levels: Tensor = (blocks / scale).round_()
+    return levels.mul_(scale).flatten(1)[:, :width].to(weight.dtype)
 
 
 def rounded_layers(model: Model) -> list[Linear]:
