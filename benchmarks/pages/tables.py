@@ -279,6 +279,18 @@ def _(saved: Saved) -> Rows:
         yield [worker, cell, calibrated.get(worker, "")]  # Calibration fitted only BF16.
 
 
+@table("votes for rivals", "proof-rivals")
+def _(saved: Saved) -> Rows:
+    yield saved.results["votes"]["columns"]
+    yield from saved.results["votes"]["rows"]
+
+
+@table("cost of a rival", "proof-rivals")
+def _(saved: Saved) -> Rows:
+    yield ["A group under the model", "Under its 8-bit rounding"]
+    yield [saved.cell(f"{name} replay of a group") for name in ("plain", "rounded")]
+
+
 @table("worker speed", "roles-engine")
 def _(saved: Saved) -> Rows:
     yield ["Sampling", "Tokens a second", "The proofs' share of the time", "Accepted"]

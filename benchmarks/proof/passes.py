@@ -18,6 +18,7 @@ from pulse_rl._rl.decoding import Tokens
 from pulse_rl._rl.policy import Model, Policy, Tokenizer
 from pulse_rl._rl.replay import Replay, replay
 from pulse_rl._rl.rollouts import Rollout, Sampler
+from pulse_rl._rl.rounding import rounded, rounded_layers
 from pulse_rl._rl.settings import ModelSettings, SamplingSettings
 from pulse_rl._rl.tasks import Problem, Task
 
@@ -43,6 +44,13 @@ class OtherModel(Setup):
 
 
 @dataclass(frozen=True)
+class Rounded(Setup):
+    """Weights in one of the 8-bit forms that a validator compares with."""
+
+    per_scale: int | None = None
+
+
+@dataclass(frozen=True)
 class NearTies(Setup):
     """A cheat who takes the draw's runner-up if it lost by at most `within` nats."""
 
@@ -65,11 +73,11 @@ class Assignment:
         return hashlib.sha256(f"{group} {self.problems[group].prompt}".encode()).digest()
 
     def is_the_model(self, source: str) -> bool:
-        ours, theirs = (_load(name, "bf16", None, False)[0] for name in (self.model, source))
+        ours, theirs = (_load(Setup(name))[0] for name in (self.model, source))
         return digest(ours) == digest(theirs)
 
     def sampler(self, setup: Setup) -> Sampler:
-        model = _load(setup.model, setup.compute, setup.bits, isinstance(setup, OtherModel))[0]
+        model = _load(setup)[0]
         model.set_attn_implementation(setup.attention)
         torch.set_num_threads(setup.threads)
         # A cheat would end its responses as the right model does.
@@ -149,13 +157,14 @@ class _Choosing(_Endless):
 
 
 @lru_cache(maxsize=1)
-def _load(
-    source: str, compute: Literal["bf16", "fp32"], bits: int | None, no_special_tokens: bool
-) -> tuple[Model, Tokenizer]:
-    policy = Policy(source, ModelSettings(compute=compute), trainable=False)
-    if bits is not None:
-        _quantise(policy.working, bits)
-    if no_special_tokens:
+def _load(setup: Setup) -> tuple[Model, Tokenizer]:
+    policy = Policy(setup.model, ModelSettings(compute=setup.compute), trainable=False)
+    if setup.bits is not None:
+        _quantise(policy.working, setup.bits)
+    if isinstance(setup, Rounded):
+        for layer in rounded_layers(policy.working):
+            layer.weight.data = rounded(layer.weight.data, setup.per_scale)
+    if isinstance(setup, OtherModel):
         special = torch.tensor(policy.tokenizer.all_special_ids, device=policy.device)
         policy.working.get_output_embeddings().register_forward_hook(
             lambda _, __, logits: logits.index_fill_(-1, special, -1e4)
@@ -165,15 +174,14 @@ def _load(
 
 @lru_cache
 def _tokenizer(source: str) -> Tokenizer:
-    return _load(source, "bf16", None, False)[1]
+    return _load(Setup(source))[1]
 
 
 @torch.no_grad()
 def _quantise(model: Model, bits: int) -> None:
     """Rounds every linear layer but the output to even levels, with a range for each 32 weights."""
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            blocks = layer.weight.float().view(-1, _WEIGHTS_PER_SCALE)
-            low, high = blocks.aminmax(dim=1, keepdim=True)
-            step = ((high - low) / (2**bits - 1)).clamp(min=1e-12)
-            layer.weight.copy_((((blocks - low) / step).round() * step + low).view_as(layer.weight))
+    for layer in rounded_layers(model):
+        blocks = layer.weight.float().view(-1, _WEIGHTS_PER_SCALE)
+        low, high = blocks.aminmax(dim=1, keepdim=True)
+        step = ((high - low) / (2**bits - 1)).clamp(min=1e-12)
+        layer.weight.copy_((((blocks - low) / step).round() * step + low).view_as(layer.weight))
