@@ -224,8 +224,8 @@ def test_sglang_is_not_given_another_kind_of_model(engine, follow, stream):
 
 @pytest.mark.parametrize("kind", ["real_vllm_with_plugin", "real_sglang"])
 def test_a_version_that_fails_midway_is_never_served(engine, follow, policy, monkeypatch):
-    # As when the server's model is on another machine. The follower would refuse it otherwise.
-    monkeypatch.setattr(ServedTensors, "read", lambda *_: None)
+    # The follower would refuse it before the server could fail.
+    monkeypatch.setattr(ServedTensors, "refuse_others", lambda *_: None)
     follower = follow()
     policy.step()
     follower.sync()
