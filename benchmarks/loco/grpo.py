@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from benchmarks.common.folders import WORK
 
 SYNC_EVERY = 8
-HELD_OUT = 128
 CHARACTERS = "0123456789+-="
 
 
@@ -30,22 +29,20 @@ class Training:
 
 
 class Problems:
-    """Every a+b-c= of single digits with a one-digit answer. The first HELD_OUT are never trained
-    on, nor pretrained on.
+    """Those of `results` whose answer is one digit. The held-out ones are never trained on, nor
+    pretrained on.
     """
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        sums = [
-            (f"{a}+{b}-{c}=", str(a + b - c))
-            for a, b, c in itertools.product(range(10), repeat=3)
-            if 0 <= a + b - c <= 9
-        ]
+    def __init__(
+        self, results: dict[str, int], held_out: int, encode: Callable[[str], list[int]]
+    ) -> None:
+        sums = [(prompt, str(result)) for prompt, result in results.items() if 0 <= result <= 9]
         random.Random(0).shuffle(sums)
         prompts, answers = (
             torch.tensor([encode(text) for text in texts]) for texts in zip(*sums, strict=True)
         )
-        self.held_out = prompts[:HELD_OUT], answers[:HELD_OUT]
-        self.train = prompts[HELD_OUT:], answers[HELD_OUT:]
+        self.held_out = prompts[:held_out], answers[:held_out]
+        self.train = prompts[held_out:], answers[held_out:]
 
     def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         prompts, answers = self.train
@@ -103,11 +100,18 @@ class PretrainedModel(nn.Module):
 @cache
 def problems_for(model: str | None) -> Problems:
     if model is None:
-        return Problems(lambda text: [CHARACTERS.index(character) for character in text])
+        sums = {f"{a}+{b}-{c}=": a + b - c for a, b, c in itertools.product(range(10), repeat=3)}
+        return Problems(sums, 128, lambda text: [CHARACTERS.index(letter) for letter in text])
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    return Problems(lambda text: tokenizer.encode(text, add_special_tokens=False))
+    # In a run this short, SmolLM2 stays at chance on sums of three terms.
+    pairs = {
+        f"1+2=3\n{a}{sign}{b}=": result
+        for a, b in itertools.product(range(10), repeat=2)
+        for sign, result in (("+", a + b), ("-", a - b), ("*", a * b))
+    }
+    return Problems(pairs, 48, lambda text: tokenizer.encode(text, add_special_tokens=False))
 
 
 def _log_chances(model: nn.Module, prompts: Tensor) -> Tensor:

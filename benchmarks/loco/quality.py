@@ -29,18 +29,18 @@ from .sparse_loco import train_top_k
 
 DEFAULT = "unbiased"
 METHODS = [
-    *(
-        DEFAULT,
-        "lone",
-        "absent",
-        'absent,mode="dense"',
-        "late",
-        "unbiased,overlap=2",
-        "tuned",
-        "paper",
-    ),
-    *("unbiased,floor=20", "unbiased,floor=48", "unbiased,floor=20,sync_every=16,outer_lr=1.0"),
-    "top-k,outer_lr=7",
+    DEFAULT,
+    "lone",
+    "absent",
+    "absent,mode=dense",
+    "late",
+    "unbiased,overlap=2",
+    "unbiased,floor=20",
+    "unbiased,floor=56",
+    "unbiased,floor=22,sync_every=16,outer_lr=0.8,outer_momentum=0.97",
+    "tuned",
+    "paper",
+    "top-k,outer_lr=10",
 ]
 
 
@@ -49,6 +49,7 @@ class Experiment:
     training: Training
     sites: int
     steps: int
+    publishes: bool
 
 
 @dataclass
@@ -64,19 +65,20 @@ class Summary:
 def train(experiment: Experiment, method: str, seed: int) -> Run:
     name, *pairs = method.split(",")
     options: dict[str, Any] = {"sync_every": SYNC_EVERY}
-    options |= {key: json.loads(value) for key, value in (pair.split("=") for pair in pairs)}
+    for key, value in (pair.split("=") for pair in pairs):
+        options[key] = value if key == "mode" else json.loads(value)
     trainers = [Trainer(experiment.training, seed, site) for site in range(experiment.sites)]
     if name == "top-k":
         return train_top_k(trainers, experiment.steps, **options)
     if name in ("absent", "late"):
         return train_sites(trainers, experiment.steps, options, random.Random(seed), name == "late")
-    publishes = experiment.training.model is not None
-    return train_sites(trainers, experiment.steps, options | {"mode": name}, publishes=publishes)
+    options["mode"] = name
+    return train_sites(trainers, experiment.steps, options, publishes=experiment.publishes)
 
 
 def train_once(experiment: Experiment, method: str, seed: int, keep: Path) -> Run:
     if method == "lone":
-        experiment, method = replace(experiment, sites=1), "dense"
+        experiment, method = replace(experiment, sites=1, publishes=False), "dense"
     name = hashlib.sha256(repr((experiment, method, seed)).encode()).hexdigest()[:16]
     if not (path := keep / f"{name}.json").exists():
         keep.mkdir(parents=True, exist_ok=True)
@@ -158,12 +160,12 @@ def measure(args: argparse.Namespace) -> Iterator[Result]:
     training = Training(args.model, args.lr, args.prompts, args.rollouts)
     summaries: dict[int, dict[str, Summary]] = {}
     for sites in args.sites:
-        experiment = Experiment(training, sites, args.steps)
+        experiment = Experiment(training, sites, args.steps, args.publish)
         dense = [train_once(experiment, "dense", seed, args.keep) for seed in args.seeds]
         yield Figure(f"dense, {sites} sites: first reward", dense[0].rewards[0], "")
         yield Figure(f"dense, {sites} sites: gain", statistics.fmean(r.gain for r in dense), "")
         yield Raw(f"dense, {sites} sites: rewards", [_rounded(run.rewards) for run in dense])
-        if args.model:
+        if args.publish:
             yield from publishing_figures(f"dense, {sites} sites", dense)
         for method in args.methods:
             runs = [train_once(experiment, method, seed, args.keep) for seed in args.seeds]
@@ -171,7 +173,7 @@ def measure(args: argparse.Namespace) -> Iterator[Result]:
             summaries.setdefault(sites, {})[method] = found
             yield Raw(f"{method}, {sites} sites: rewards", [_rounded(run.rewards) for run in runs])
             yield from figures(f"{method}, {sites} sites", method, found)
-            if args.model:
+            if runs[0].changed:
                 yield from publishing_figures(f"{method}, {sites} sites", runs)
     if args.plot:
         plot(summaries, args.plot)
@@ -187,6 +189,7 @@ def main() -> int:
     parser.add_argument("--lr", type=float, default=8e-5)
     parser.add_argument("--prompts", type=positive, default=4)
     parser.add_argument("--rollouts", type=positive, default=8)
+    parser.add_argument("--publish", action="store_true", help="and measure each round's patch")
     parser.add_argument("--keep", type=Path, default=WORK / "loco-runs")
     parser.add_argument("--plot", type=Path, help="an SVG file for the frontier")
     args = parser.parse_args()

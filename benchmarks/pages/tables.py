@@ -320,12 +320,60 @@ def _(saved: Saved) -> Rows:
         yield [run, *(saved.cell(f"{run}: {name}", "{:.2f}%") for name in shares)]
 
 
+def _loco_cells(saved: Saved, run: str) -> list[str]:
+    """A run with absences, or of one site, has no figures for its bytes."""
+    share = f"{run}: share of dense's gain"
+    seeds = saved.results.get(share, {}).get("detail", "").partition("[")[2].rstrip("]")
+    up, down = f"{run}: fewer bytes up", f"{run}: down"
+    return [
+        saved.cell(share, "{:.0f}%") + (f" ({seeds})" if "," in seeds else ""),
+        f"{saved.cell(up)}, {saved.cell(down)}" if up in saved.results else "",
+    ]
+
+
+def _loco_methods(saved: Saved, *counts: int) -> Rows:
+    titles = "share of the gain", "fewer bytes up, down"
+    yield ["Method", *(f"{count} sites: {title}" for count in counts for title in titles)]
+    for method in dict.fromkeys(subject.rpartition(", ")[0] for subject in _subjects(saved)):
+        if method != "dense":
+            runs = (f"{method}, {count} sites" for count in counts)
+            yield [f"`{method}`", *(cell for run in runs for cell in _loco_cells(saved, run))]
+
+
+@table("loco quality", "loco-quality")
+def _(saved: Saved) -> Rows:
+    return _loco_methods(saved, 4, 8)
+
+
+@table("loco more seeds", "loco-more-seeds")
+def _(saved: Saved) -> Rows:
+    return _loco_methods(saved, 4)
+
+
+@table("loco tuning", "loco-tuning")
+def _(saved: Saved) -> Rows:
+    return _loco_methods(saved, 4)
+
+
+@table("loco smollm2", "loco-smollm2")
+def _(saved: Saved) -> Rows:
+    return _loco_methods(saved, 2)
+
+
+@table("loco publishing", "loco-smollm2", "loco-publishing")
+def _(smollm2: Saved, small: Saved) -> Rows:
+    yield ["Model", "Mode", "BF16 weights changed in a round", "Patch, smaller than BF16"]
+    for model, saved in ("SmolLM2, round 6", smollm2), ("The small model, round 40", small):
+        for run in _subjects(saved):
+            labels = f"{run}: BF16 weights changed in a round", f"{run}: patch, smaller than BF16"
+            if labels[0] in saved.results:
+                yield [model, f"`{run.rpartition(', ')[0]}`", *map(saved.cell, labels)]
+
+
 @table("loco traffic", "loco-traffic")
 def _(saved: Saved) -> Rows:
-    yield ["Method", "2 replicas", "Times less than DiLoCo", "4 replicas", "Times less than DiLoCo"]
-    for method in _subjects(saved):
-        row = [method]
-        for replicas in "2 replicas", "4 replicas":
-            label = f"{method}: {replicas}"
-            row += [saved.cell(label), saved.ratio(f"DiLoCo by all-reduce: {replicas}", label)]
-        yield row
+    yield ["Measured", "Result", "Target"]
+    for label, figure in saved.results.items():
+        bound = "at_least" if "at_least" in figure else "at_most"
+        target = f"{bound.replace('_', ' ').capitalize()} {figure[bound]:g}"
+        yield [label.capitalize(), saved.cell(label), target]
