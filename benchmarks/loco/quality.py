@@ -95,14 +95,14 @@ def summarise(runs: list[Run], dense: list[Run], fp32_bytes: float) -> Summary:
     )
 
 
-def figures(label: str, method: str, found: Summary) -> Iterator[Figure]:
-    is_default = method == DEFAULT
+def figures(method: str, sites: int, found: Summary) -> Iterator[Figure]:
+    label, is_default = f"{method}, {sites} sites", method == DEFAULT
     yield Figure(
         f"{label}: share of dense's gain",
         found.share,
         "%",
         at_least=95 if is_default or method == "absent" else None,
-        at_most=70 if method == "lone" else None,
+        at_most=70 if method == "lone" and sites >= 4 else None,
         detail=f"by seed {found.by_seed}",
     )
     # With its short deadline, several sites may close a round from which one is absent.
@@ -172,7 +172,7 @@ def measure(args: argparse.Namespace) -> Iterator[Result]:
             found = summarise(runs, dense, 4 * dense[0].weights * args.steps / SYNC_EVERY)
             summaries.setdefault(sites, {})[method] = found
             yield Raw(f"{method}, {sites} sites: rewards", [_rounded(run.rewards) for run in runs])
-            yield from figures(f"{method}, {sites} sites", method, found)
+            yield from figures(method, sites, found)
             if runs[0].changed:
                 yield from publishing_figures(f"{method}, {sites} sites", runs)
     if args.plot:

@@ -1,7 +1,6 @@
 """Runs several sites in one process, each on a thread, through `pulse_rl.LoCo` and a folder."""
 
 import random
-import subprocess
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +40,7 @@ def make_keys(folder: Path, count: int) -> list[Path]:
     """In the order in which a closer adds up the sites' moves, so that runs can be repeated."""
     keys = [folder / f"{site}.key" for site in range(count)]
     for key in keys:
-        subprocess.run(["pulse", "keygen", key], check=True, capture_output=True)
+        pulse_rl.keygen(key)
     return sorted(keys, key=lambda key: _core.SigningKey.load(key).public_key())
 
 

@@ -1,7 +1,8 @@
 """Sites that meet in a store, each on a thread of this process."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
+
+import pulse_rl
 
 from .training import Replica
 
@@ -9,7 +10,7 @@ from .training import Replica
 def make_keys(folder, count):
     keys = [folder / f"site-{number}.key" for number in range(count)]
     for key in keys:
-        subprocess.run(["pulse", "keygen", key], check=True, capture_output=True)
+        pulse_rl.keygen(key)
     return keys
 
 

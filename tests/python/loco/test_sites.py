@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from stores.samples import MemoryStore
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch_processes import run_ranks
@@ -58,6 +59,35 @@ def test_sites_meet_in_s3(sites, faulty_s3):
     sites.store, _ = faulty_s3
     first, second = sites.train_together(two(sites), STEPS)
     assert shared(first) == shared(second) == shared(sites.new(2).run([]))
+
+
+def test_sites_meet_in_a_store_of_the_users_own(sites):
+    sites.store = MemoryStore()
+    first, second = sites.train_together(two(sites), STEPS)
+    assert shared(first) == shared(second) == shared(sites.new(2).run([]))
+
+
+def test_a_site_whose_messages_all_come_late_says_so(sites, caplog):
+    class SlowLink(MemoryStore):
+        """Another site ends the round during each upload."""
+
+        is_slow = False
+
+        def put(self, key, body):
+            if self.is_slow and "/moves/" in key:
+                self.is_slow = False
+                quick.train(STEPS[:SYNC_EVERY])
+                self.is_slow = True
+            super().put(key, body)
+
+    sites.store = SlowLink()
+    quick, slow = (sites.new(number, deadline=0.01) for number in range(2))
+    with quick.unflushed(), slow.loco:
+        sites.store.is_slow = True
+        slow.train(STEPS)
+    assert "last 4 messages came too late" in caplog.text
+    assert "last move is not in the shared weights" in caplog.text
+    assert shared(slow) == shared(quick)
 
 
 def test_the_others_go_on_without_a_site_that_died(sites):
