@@ -147,7 +147,7 @@ def plot(summaries: dict[int, dict[str, Summary]], path: Path) -> None:
         panel.set(title=f"{sites} sites", xscale="log", xlabel="times fewer bytes up than FP32")
         panel.xaxis.set_major_formatter("{x:g}")
     panels[0].set(ylabel="share of dense DiLoCo's gain, %")
-    panels[0].legend(frameon=False, fontsize=8)
+    panels[0].legend(loc=(0.03, 0.1), fontsize=8)
     save_plot(canvas, path)
 
 
