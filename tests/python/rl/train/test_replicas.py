@@ -83,20 +83,22 @@ def test_a_replica_that_lost_its_folder_starts_from_the_others(model, unbroken, 
 
 
 def test_sites_meet_in_a_store_and_one_returns_with_an_empty_disk(model, tmp_path):
-    def site(number, *flags):
+    def command(number, *flags):
         own = [f"--store={tmp_path}/store", f"--key={keys[number]}", f"--trust={tmp_path}"]
-        return main(arguments(model, tmp_path / f"site-{number}", *FLAGS, *own, *flags))
+        return arguments(model, tmp_path / f"site-{number}", *FLAGS, *own, *flags)
 
     keys = make_keys(tmp_path, 2)
-    assert on_threads(2, lambda number: site(number, "--quorum=2", "--save-every=0")) == [0, 0]
+    # In processes, since transformers cannot load two models at once in one.
+    together = ["--quorum=2", "--save-every=0", "--threads=1"]
+    on_threads(2, lambda number: run_scripts([PROGRAM, *command(number, *together)]))
     first, second = (logged(tmp_path / f"site-{number}") for number in range(2))
     assert [line["loco_replicas"] for line in first if "loco_round" in line] == [2, 2]
     assert first[1] != second[1]
     assert first[-1]["pass_at_1"] == second[-1]["pass_at_1"]
 
     shutil.rmtree(tmp_path / "site-1")
-    assert site(1, "--steps=4") == 0
-    assert site(1, "--steps=6") == 0
+    assert main(command(1, "--steps=4")) == 0
+    assert main(command(1, "--steps=6")) == 0
     rounds = [line["loco_round"] for line in logged(tmp_path / "site-1") if "loco_round" in line]
     assert rounds == [4, 6]  # Rounds 3 and 5 are flushes.
 
