@@ -41,6 +41,13 @@ def no_gpu_name(monkeypatch):
     monkeypatch.setattr(async_grpo_trainer, "get_peak_flops_per_device", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def no_vllm_package(monkeypatch):
+    """TRL always builds its NCCL client, which would refuse to be built without it."""
+    if importlib.util.find_spec("vllm") is None:
+        monkeypatch.setattr(trl_transfer, "is_vllm_available", lambda: True)
+
+
 def make_trainer(folder, url, model=None, peft_config=None, **options):
     config = trl.AsyncGRPOConfig(
         str(folder), vllm_server_base_url=url, bf16=False, **QUIET, **options
@@ -63,11 +70,8 @@ def engine():
 
 
 @pytest.fixture
-def trainer_for(engine, stream, tmp_path, monkeypatch):
+def trainer_for(engine, stream, tmp_path):
     """Makes trainers whose weight syncs are TRL's code. Their training loop needs real rollouts."""
-    if importlib.util.find_spec("vllm") is None:
-        # TRL always builds its NCCL client, which would refuse to be built.
-        monkeypatch.setattr(trl_transfer, "is_vllm_available", lambda: True)
     made = []
 
     def make(transfer_options=None, **options):

@@ -200,7 +200,8 @@ def test_a_model_that_vllm_reloads_layer_by_layer_is_never_patched(policy, tmp_p
 def test_an_unmodified_server_whose_reload_raised_needs_a_restart(
     real_vllm, policy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(ServedTensors, "read", lambda *_: None)  # Or it is refused beforehand.
+    # The follower would refuse it before the server could fail.
+    monkeypatch.setattr(ServedTensors, "refuse_others", lambda *_: None)
     name = "model.layers.1.self_attn.v_proj.weight"
     fitting = policy.weights[name]
     for weight in (fitting[:, :-1].clone(), fitting):

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
 from datasets import Dataset
+from torch.distributed.fsdp import FSDPModule
 
 import pulse_rl
 from pulse_rl.integrations.loco import LoCoCallback
@@ -30,6 +33,19 @@ def digest_of(model):
     return pulse_rl.digest({name: tensor.detach() for name, tensor in whole.items()})
 
 
+def allow_fsdp_on_the_cpu():
+    """Accelerate chooses FSDP only for GPUs. All that it does after that choice works on gloo."""
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(state, *arguments, fsdp_plugin=None, **options):
+        initialise(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = with_fsdp
+
+
 def new_trainer(folder, number, kind="trainer", steps=STEPS, publishes=False, **options):
     keys = {"key": folder / f"site-{number}.key", "trust": folder}
     callbacks = [LoCoCallback(folder / "store", sync_every=4, **keys, **options), Watcher()]
@@ -40,6 +56,9 @@ def new_trainer(folder, number, kind="trainer", steps=STEPS, publishes=False, **
     settings |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "learning_rate": 1e-4}
     settings |= {"save_steps": 3, "eval_steps": 3, "eval_strategy": "steps", "bf16": False}
     settings |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+    if kind == "fsdp2":
+        allow_fsdp_on_the_cpu()
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
     if kind == "grpo":
         import trl
 
@@ -61,7 +80,8 @@ def new_trainer(folder, number, kind="trainer", steps=STEPS, publishes=False, **
 
 def outcome(trainer):
     (watcher,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, Watcher))
-    return {"end": digest_of(trainer.model), "evaluated": watcher.evaluated}
+    sharded = isinstance(trainer.model, FSDPModule)
+    return {"end": digest_of(trainer.model), "evaluated": watcher.evaluated, "sharded": sharded}
 
 
 if __name__ == "__main__":

@@ -37,6 +37,17 @@ def test_a_site_under_ddp_and_one_of_a_single_rank_end_the_same(folder, kind):
     assert len(set(first["evaluated"].values())) == 3
 
 
+@pytest.mark.slow
+def test_two_sites_under_fsdp2_end_the_same(folder):
+    on_threads(2, lambda n: run_scripts(*[[Path(callback_site.__file__), folder, n, "fsdp2"]] * 2))
+    first, *others = (json.loads(file.read_text()) for file in folder.glob("?-?.json"))
+    assert others == [first] * 3
+    assert first["sharded"]
+    assert list(first["evaluated"]) == ["4", "8", "10"]
+    assert len(set(first["evaluated"].values())) == 3
+    assert len(list(folder.glob("out-?/checkpoint-10/optimizer-loco-?.pt"))) == 4
+
+
 def test_checkpoints_and_versions_are_of_the_shared_weights(folder):
     trainer = new_trainer(folder, 0, publishes=4)
     trainer.train()
