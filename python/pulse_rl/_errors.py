@@ -94,4 +94,6 @@ def first_line(error: BaseException) -> str:
 
 def error_class(code: str) -> type[PulseError]:
     """The exception for a code. The extension calls this to raise."""
-    return next((kind for kind in PulseError.__subclasses__() if kind.code == code), PulseError)
+    # A subclass that only inherits its code, such as a user's, does not stand for that code.
+    kinds = PulseError.__subclasses__()
+    return next((kind for kind in kinds if vars(kind).get("code") == code), PulseError)

@@ -49,6 +49,9 @@ def test_a_result_is_not_sent_unless_it_is_decided_on():
     [(CorruptError("bad"), CorruptError, "bad"), (KeyError(7), PulseError, "KeyError: 7")],
 )
 def test_one_ranks_failure_is_raised_on_all(error, kind, text):
+    class UnrelatedError(PulseError):
+        """It inherits the general code, and must not be taken for it."""
+
     other, own = votes(("step", int), ("step", raising(error)))
     assert own is error
     assert (type(other), str(other)) == (kind, f"rank 1 failed: {text}")
