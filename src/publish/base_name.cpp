@@ -27,17 +27,11 @@ void pin_parent(const Stream& parent, BaseModel& model, const std::optional<Sign
     model.pin = name;
   } catch (const Error& error) {
     if (error.code() != Code::kDenied) throw;
-    if (!model.name.empty()) {
-      fail(error.code(),
-           "version {} of the parent cannot be pinned, so its garbage collection would break the "
-           "fork; allow this publisher to list the parent and to write under its pins/: {}",
-           model.version, error.what());
-    }
-    // A store elsewhere has its own owner, who decides what stays there.
-    run.observer.warn(
-        fmt::format("version {} of the parent could not be pinned, so its garbage collection may "
-                    "break this fork; have it pinned, or run `pulse detach`: {}",
-                    model.version, error.what()));
+    fail(error.code(),
+         "version {} of the parent cannot be pinned, so its garbage collection would break the "
+         "fork; allow this publisher to list the parent and to write under its pins/, or pull "
+         "that version and name the folder as the base: {}",
+         model.version, error.what());
   }
 }
 

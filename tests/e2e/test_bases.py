@@ -381,12 +381,24 @@ def test_a_fork_in_a_bucket(pulse, remote, run, tmp_path):
     pulse("publish", run[0], remote.location, **remote.direct)
     remote.proxy.inject("403", "PUT", "pins/")
     unpinned = "publish", run[1], "--base", f"{remote.location}@0"
-    assert "would break the fork" in pulse.fails(*unpinned, fork, code="denied", **remote.proxied)
-    assert "could not be pinned" in pulse(*unpinned, "elsewhere", **remote.proxied).stderr
+    for place in (fork, "elsewhere"):
+        error = pulse.fails(*unpinned, place, code="denied", **remote.proxied)
+        assert "would break the fork" in error
     assert pulse.json("publish", run[1], fork, "--base", f"{remote.location}@0", **remote.direct)[
         "on_base"
     ]
     pulse("pull", fork, "out", **remote.direct)
+    assert files_of(tmp_path / "out") == files_of(run[1])
+
+
+def test_a_read_only_parent_is_forked_through_a_pulled_folder(pulse, publish, run, tmp_path):
+    publish(run[:1])
+    with StaticServer(tmp_path / "s") as parent:
+        error = pulse.fails("publish", run[1], "fork", "--base", f"{parent.url}@0", code="denied")
+        assert "name the folder as the base" in error
+        pulse("pull", parent.url, "base")
+        assert pulse.json("publish", run[1], "fork", "--base", "base")["on_base"]
+    pulse("pull", "fork", "out", "--seed", "base")
     assert files_of(tmp_path / "out") == files_of(run[1])
 
 
