@@ -67,7 +67,8 @@ class Machine:
 
     def sample(self, blocks: int, vllm: str | None = None) -> HonestSample:
         # Under the run's own tolerances, the rollouts with the most drift would be sampled again.
-        sample = sample_with_proofs if vllm is None else VllmSampler(vllm, _LOOSEST).sample
+        server = None if vllm is None else VllmSampler(vllm, _LOOSEST, pooled=False)
+        sample = sample_with_proofs if server is None else server.sample
         sampler, train = self._sampler, self._sampler.task.train
         at_once = math.ceil(sampler.settings.sampling_batch / sampler.settings.rollouts)
         groups, done, pending = [], 0, 0

@@ -6,7 +6,7 @@ and shows whether they are the assigned draws, so a wrongly set up server never 
 
 import logging
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from multiprocessing.pool import ThreadPool
@@ -16,7 +16,7 @@ import numpy as np
 from pulse_rl._draws import misses, rollout_seed
 from pulse_rl._errors import InvalidArgumentError
 from pulse_rl._rl.decoding import Tokens
-from pulse_rl._rl.proof import Errors, find_rejections, make_proof, tokens_problem
+from pulse_rl._rl.proof import Errors, drift_of, find_rejections, make_proof, tokens_problem
 from pulse_rl._rl.replay import replay
 from pulse_rl._rl.roles.uploads import Response, sample_with_proofs
 from pulse_rl._rl.roles.windows import Assignment
@@ -38,11 +38,11 @@ def api_key() -> str:
 
 
 class VllmSampler:
-    """It serves one task and one tokenizer."""
+    """It serves one task and one tokenizer. `pooled` is whether the trainer pools errors."""
 
-    def __init__(self, url: str, tolerances: Tolerances) -> None:
+    def __init__(self, url: str, tolerances: Tolerances, pooled: bool = True) -> None:
         self._client = Client(url, _REQUEST_SECONDS, api_key())
-        self.url, self._tolerances = self._client.url, tolerances
+        self.url, self._tolerances, self._pooled = self._client.url, tolerances, pooled
         self._stop_tokens: list[int] | None = None
 
     def sample(
@@ -92,13 +92,14 @@ class VllmSampler:
     def prove(
         self, sampler: Sampler, assignment: Assignment, responses: Sequence[Tokens]
     ) -> list[Response | None]:
-        """None for each that a validator would reject."""
+        """None for each that a validator would reject, or that could lead to a suspension."""
         proved: list[Response | None] = [None] * len(responses)
         temperature = sampler.settings.temperature
         prompt = sampler.prompt_tokens(sampler.task.train[assignment.problem])
         readable = [i for i, one in enumerate(responses) if not tokens_problem(sampler, one)]
         readable.sort(key=lambda i: len(responses[i]))
         replays = replay(sampler.model, prompt, [responses[i] for i in readable], temperature)
+        passed: dict[int, Errors] = {}
         for index, replayed in zip(readable, replays, strict=True):
             tokens = tuple(responses[index])
             lost = misses(replayed.races, tokens, rollout_seed(assignment.seed, index))
@@ -106,6 +107,10 @@ class VllmSampler:
             if not any(find_rejections(errors, self._tolerances, temperature)):
                 proof = make_proof(replayed.hidden, tokens, assignment.proof_key(index))
                 proved[index] = Response(tokens, tuple(replayed.logprobs.tolist()), proof)
+                passed[index] = errors
+        if self._pooled:
+            for index in _worst(passed, self._tolerances.at(temperature, "draws", "pooled")):
+                proved[index] = None
         return proved
 
     def _complete(
@@ -136,6 +141,18 @@ class VllmSampler:
         if finish not in ("stop", "length"):
             raise EngineError(f"{self.url} ended a response with {finish!r}")
         return tokens
+
+
+def _worst(group: Mapping[int, Errors], pooled_limit: float) -> list[int]:
+    """Those without which the group is within the limit. A block of such groups is never high."""
+
+    def error(indices: Sequence[int]) -> float:
+        return drift_of([group[index] for index in indices]).root_mean_square("draws")
+
+    kept, dropped = sorted(group, key=lambda index: error([index])), []
+    while kept and error(kept) > pooled_limit:
+        dropped.append(kept.pop())
+    return dropped
 
 
 def _up_to_its_end(sampler: Sampler, tokens: Tokens) -> Tokens:

@@ -33,7 +33,8 @@ class Worker:
         vllm: str | None = None,
     ) -> None:
         self._config, self._stack = config, stack
-        self._vllm = None if vllm is None else VllmSampler(vllm, config.settings.tolerances)
+        tolerances, pooled = config.settings.tolerances, config.settings.suspension.pooled
+        self._vllm = None if vllm is None else VllmSampler(vllm, tolerances, pooled)
         self._follower: Follower | None = None
         self.member = Member("worker", config, key_file, stack, self._report_version)
         self._bucket, self._feed = self.member.bucket, self.member.feed

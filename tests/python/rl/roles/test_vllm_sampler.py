@@ -2,6 +2,7 @@
 
 import socket
 
+import numpy as np
 import pytest
 
 from pulse_rl import InvalidArgumentError
@@ -28,12 +29,13 @@ def answered(cluster, monkeypatch):
         for index, response in enumerate(group)
     }
 
-    def answer(change):
+    def answer(change, **options):
         def complete(_self, _sampler, _prompt, seed, _version):
             return change(list(honest).index(seed), list(honest[seed]))
 
         monkeypatch.setattr(VllmSampler, "_complete", complete)
-        groups = VllmSampler("http://127.0.0.1:1", Tolerances()).sample(sampler, assignments)
+        server = VllmSampler("http://127.0.0.1:1", Tolerances(), **options)
+        groups = server.sample(sampler, assignments)
         assert [response.tokens for group in groups for response in group] == list(honest.values())
         cluster.upload(window, "worker", pack(window, groups, worker.member.key))
         return cluster.verdict_on(window, "worker")
@@ -55,6 +57,33 @@ def test_a_group_that_would_be_rejected_is_sampled_again(answered, caplog):
 def test_a_server_that_ignores_the_draws_stops_the_worker(answered):
     with pytest.raises(InvalidArgumentError, match=r"16 of 16 .* --logits-processors"):
         answered(lambda *_: [5] * 12)
+
+
+def lose_draws_by(monkeypatch, nats_of_each_response):
+    nats = iter(nats_of_each_response)
+    monkeypatch.setattr(
+        "pulse_rl._rl.roles.vllm_sampler.misses",
+        lambda _races, tokens, _seed: np.full(len(tokens), next(nats, 0.0)),
+    )
+
+
+def test_a_server_whose_pooled_drift_would_cost_the_key_stops_the_worker(answered, monkeypatch):
+    lose_draws_by(monkeypatch, [0.04] * 16)  # Each rollout would pass by itself.
+    with pytest.raises(InvalidArgumentError, match=r"16 of 16 .* no quantisation"):
+        answered(lambda _, tokens: tokens)
+
+
+def test_only_the_response_that_makes_its_group_high_fails(answered, monkeypatch, caplog):
+    lose_draws_by(monkeypatch, [0.25, 0.01, 0.01, 0.01])
+    monkeypatch.setattr("pulse_rl._rl.roles.vllm_sampler.find_rejections", lambda *_: ())
+    assert answered(lambda _, tokens: tokens).accepted == 16
+    assert "1 of 16 responses" in caplog.text
+
+
+def test_drift_is_kept_if_nothing_pools_it(answered, monkeypatch, caplog):
+    lose_draws_by(monkeypatch, [0.04] * 16)
+    assert answered(lambda _, tokens: tokens, pooled=False).accepted == 16
+    assert "not the assigned draws" not in caplog.text
 
 
 def test_a_worker_waits_for_its_server(cluster, caplog, monkeypatch):
