@@ -61,7 +61,12 @@ class FsdpShards(Shards):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         kinds = model._no_split_modules or ()
-        blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+        blocks = [
+            module
+            for module in model.modules()
+            # FSDP2 needs one dtype in a block, but a router may stay FP32 in a BF16 model.
+            if type(module).__name__ in kinds or _has_own_dtype(module, model.dtype)
+        ]
         summed_in_f32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)
         for module in (*reversed(blocks), model):
             fully_shard(module, mesh=self._mesh, mp_policy=summed_in_f32)
@@ -112,6 +117,11 @@ class FsdpShards(Shards):
             serve_the_others()
             raise
         serve_the_others()
+
+
+def _has_own_dtype(module: torch.nn.Module, usual: torch.dtype) -> bool:
+    trained = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
+    return len(trained) == 1 and usual not in trained and not any(module.children())
 
 
 def own_part(tensor: Any) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 from torch_processes import run_ranks
-from transformers import Qwen3MoeConfig
+from transformers import Glm4MoeConfig, Qwen3MoeConfig
 
 from pulse_rl._arrays import is_distributed_tensor
 from pulse_rl._rl.learner import Learner
@@ -74,6 +74,20 @@ def test_so_does_a_mixture_of_experts(tmp_path):
     config = Qwen3MoeConfig(num_experts=8, num_experts_per_tok=2, **sizes, **heads, **SHAPE)
     cases = [{}, {"lora": 4, "kl": 0.1}]
     run_ranks(3, train_beside_a_whole_model, save_tiny_policy(tmp_path, config), cases)
+
+
+def gradient_norms_in_bf16(_, model):
+    learners = [make_learner(model, one, "master", "bf16") for one in (Shards(), FsdpShards(CPU))]
+    batch = varied_batch(learners[0].policy)
+    return [[learner.step(batch).grad_norm for _ in range(2)] for learner in learners]
+
+
+def test_a_router_may_stay_in_fp32_beside_bf16_layers(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Glm4MoeConfig(n_routed_experts=4, num_experts_per_tok=2, **sizes, **layers, **SHAPE)
+    for whole, sharded in run_ranks(2, gradient_norms_in_bf16, save_tiny_policy(tmp_path, config)):
+        assert sharded == pytest.approx(whole, rel=0.02)
 
 
 def live_bytes():
