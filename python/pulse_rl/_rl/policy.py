@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -74,6 +75,7 @@ class Policy:
             self.trained, self.published = self.adapter, self.working
         self.processor_files = _processor_files(name_or_path, self.stored)
         self._kept_in_f32 = kept_in_f32(self.stored, "BF16")
+        self._round_buffers(self.published)
         self.refresh()
 
     def gradient_pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -125,6 +127,21 @@ class Policy:
         self.shards.place(model, self.device)
         return model
 
+    def _round_buffers(self, model: Model) -> None:
+        """A publisher casts no buffer, and a worker's model must have the stream's dtypes."""
+        saved = model.state_dict().keys()
+        buffers = {
+            name: buffer
+            for name, buffer in model.named_buffers()
+            if name in saved and buffer.dtype == torch.float32 and not self._is_kept_in_f32(name)
+        }
+        if buffers:
+            with torch.device("meta"):  # Only a model's own code says which of them stay FP32.
+                config = deepcopy(model.config)
+                served = AutoModelForCausalLM.from_config(config, dtype=self.served_dtype)
+            for name, buffer in buffers.items():
+                buffer.data = buffer.to(served.get_buffer(name).dtype)
+
     def _copy_served(self, count: bool) -> Tensor:
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
         if self.working is self.stored:
@@ -146,9 +163,10 @@ class Policy:
         weight = own_part(self.stored.get_parameter(name))
         if self.adapter is not None and (factors := self.adapter.factors(name)):
             weight = weight + self.shards.own_rows(factors[0]) @ factors[1]
-        if self._kept_in_f32 is None or not self._kept_in_f32.search(name):
-            return weight.to(self.served_dtype)
-        return weight
+        return weight if self._is_kept_in_f32(name) else weight.to(self.served_dtype)
+
+    def _is_kept_in_f32(self, name: str) -> bool:
+        return self._kept_in_f32 is not None and bool(self._kept_in_f32.search(name))
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -16,12 +17,12 @@ import pytest
 import torch
 import torch_processes  # noqa: F401 (it has the fork server import PyTorch)
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MiniMaxM2Config
 
 import pulse_rl
 from pulse_rl import InvalidArgumentError
 
-from ..tiny_policy import save_tiny_policy, tiny_config
+from ..tiny_policy import SHAPE, save_tiny_policy, tiny_config
 from .cluster import Cluster, wait_until
 from .test_processes import run_role
 
@@ -71,6 +72,17 @@ def test_an_adapter_is_served_merged_and_resumed(cluster):
         shutil.rmtree(folder)
     with pytest.raises(InvalidArgumentError, match="no checkpoint has its adapter"):
         cluster.start("trainer")
+
+
+@pytest.mark.parametrize("changes", [{}, LORA])
+def test_a_model_that_saves_buffers_is_served_as_a_worker_loads_it(cluster, changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    config = MiniMaxM2Config(num_experts_per_tok=2, **sizes, **counts, **SHAPE)
+    model = save_tiny_policy(cluster.folder / "buffers", config)
+    cluster.settings |= changes | {"model.name": str(model), "trainer.eval_every": 0}
+    cluster.start(*OTHERS, "trainer", changes={"worker.audit": True})
+    assert [line["accepted"] for line in cluster.run_windows(2)] == [16, 16]
 
 
 def run_rank(variables, arguments, log):
@@ -231,6 +243,29 @@ def test_a_mistake_on_any_rank_is_reported_once(cluster, stack, mistake):
 
 
 @pytest.mark.slow
+def test_ctrl_c_ends_a_trainer_that_waits_for_a_rank_to_load(cluster, stack):
+    (cluster.folder / "slow.py").write_text(
+        "import os, pathlib, time\n"
+        "from pulse_rl._rl.tasks.arithmetic import Arithmetic\n"
+        "class Slow(Arithmetic):\n"
+        "    def __init__(self, *_, **__):\n"
+        "        super().__init__()\n"
+        "        while os.environ['RANK'] == '1' and not (HERE / 'go').exists():\n"
+        "            time.sleep(0.1)\n"
+        "HERE = pathlib.Path(__file__).parent\n"
+    )
+    cluster.settings |= {"task.task": "slow:Slow"}
+    ranks = Ranks(cluster, 2, stack)
+    wait_until(lambda: "loading" in ranks.logs[0].read_text())
+    time.sleep(5)  # Nothing shows that rank 0 has loaded, and it may be stopped earlier too.
+    os.kill(ranks.processes[0].pid, signal.SIGINT)
+    ranks.processes[0].join(20)
+    exit_code = ranks.processes[0].exitcode
+    (cluster.folder / "go").touch()
+    assert (exit_code, ranks.end()) == (0, [0, 1]), [log.read_text() for log in ranks.logs]
+
+
+@pytest.mark.slow
 def test_torchrun_starts_it_and_ctrl_c_saves_it(cluster):
     cluster.start(*OTHERS)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -329,3 +364,4 @@ def test_a_site_whose_adapter_means_something_else_is_refused(sites):
     sites[0].start("trainer", changes=LORA)
     with pytest.raises(InvalidArgumentError, match="frozen weights"):
         sites[1].start("trainer", changes=LORA | {"lora.alpha": 8})
+    assert sites[1].start("trainer", changes=LORA).step == 0

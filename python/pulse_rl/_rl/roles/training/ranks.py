@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pulse_rl._errors import PulseError, UnavailableError, first_line
 from pulse_rl._ranks.connect import members_of
 from pulse_rl._ranks.link import Link
-from pulse_rl._ranks.vote import vote
+from pulse_rl._ranks.vote import Decide, vote
 from pulse_rl._rl.policy import choose_device
 from pulse_rl._rl.settings import SettingError
 from pulse_rl._rl.shards import FsdpShards, Shards
@@ -82,15 +82,11 @@ class Ranks:
         return self._run(method.__name__, work, collects)
 
     def _next_order(self, own: Any) -> Any:
-        assert self._link is not None
         try:
-            return vote(self._link, "the next call", lambda: own, lambda orders: orders[0])[1]
+            return self._vote("the next call", lambda: own, lambda orders: orders[0])[1]
         except UnavailableError as error:
             self._disconnect()
             raise LostRankError(str(error)) from None
-        except KeyboardInterrupt:
-            self._disconnect()  # A message may be half sent.
-            raise
 
     def _run(self, name: str, work: Callable[[], _Result], collects: bool) -> tuple[_Result, Any]:
         def run_or_leave() -> _Result:
@@ -103,9 +99,18 @@ class Ranks:
                 self._disconnect()
                 raise
 
-        assert self._link is not None
         decide = (lambda results: list(results.values())) if collects else None
-        return vote(self._link, name, run_or_leave, decide)
+        return self._vote(name, run_or_leave, decide)
+
+    def _vote(
+        self, name: str, work: Callable[[], _Result], decide: Decide | None
+    ) -> tuple[_Result, Any]:
+        assert self._link is not None
+        try:
+            return vote(self._link, name, work, decide)
+        except KeyboardInterrupt:
+            self._disconnect()  # A message may be half sent.
+            raise
 
     def _disconnect(self) -> None:
         assert self._link is not None

@@ -53,8 +53,6 @@ class TrainedModel:
             _logger.info("resuming from step %d", steps[-1])
             return steps[-1]
         if newest is None or not newest.step:
-            if policy.adapter is not None and self._config.settings.trainer.save_every:
-                self.start_saving(0)()  # The stream has only merged weights to go on from.
             return 0
         if policy.adapter is not None:
             raise self._config.mistake(
@@ -75,6 +73,11 @@ class TrainedModel:
         if self.is_a_site:
             _logger.info("joining the sites in %s", self._config.settings.loco.store)
             self._ranks.call(self._own.join_sites)
+        # The stream has only merged weights to go on from. This comes last, since a checkpoint
+        # would hold a trainer that was refused to its wrong settings.
+        settings = self._config.settings
+        if settings.lora.rank and settings.trainer.save_every and not self._checkpoints.steps():
+            self.start_saving(0)()
 
     def finish(self) -> None:
         """After the last step."""
