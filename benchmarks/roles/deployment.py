@@ -21,9 +21,10 @@ import pulse_rl
 import servers
 from benchmarks.common.folders import WORK, scratch_folder
 from benchmarks.common.report import Figure, Raw, Result, new_parser, positive, report
+from pulse_rl import _core
 from pulse_rl._rl.roles.local_folder import CONFIG, prepare_folder
 from pulse_rl._rl.roles.settings import DEFAULT_MODEL
-from pulse_rl._rl.roles.training.standings import read_standings
+from pulse_rl._rl.roles.training.standings import Standing, read_standings
 from pulse_rl._rl.tolerances import Tolerances
 
 from .curves import PANELS, Curves, draw_curves
@@ -32,7 +33,8 @@ ALONE, CHECKED, UNCHECKED = "One machine", "The roles", "The roles, with no chec
 _PULSE_RL = [sys.executable, "-m", "pulse_rl"]
 _CHEAT = [sys.executable, "-c", "from benchmarks.roles.cheat import main; main()"]
 NO_CHECKS = {f"tolerances.{name}": 1e9 for name in vars(Tolerances())}
-_EVALUATIONS = 4  # After the one at step 0.
+_EVALUATIONS = 8  # After the one at step 0.
+_HONEST, _KILLED, _CHEATING, _ADDED = (f"workers/{number}" for number in range(1, 5))
 
 
 def read_curves(log: Path, steps: int) -> Curves:
@@ -72,29 +74,31 @@ class Deployment:
             # An unchecked cheat adds groups, and a backlog would make that run stale as well.
             "buffer.groups": 3 * -(-args.prompts // 2),
             "trainer.eval_every": args.steps // _EVALUATIONS,
+            "worker.audit": True,  # A worker exits if its live model ever has another digest.
         }
         prepare_folder(folder, 3, settings | ({} if checks else NO_CHECKS), kept=False)
         pulse_rl.keygen(folder / "keys/second.key")
         self._start("trainer", "trainer")
         for role, names in {
             "validator": ("validator", "second"),
-            "worker": ("workers/1", "workers/2"),
-            "cheat": ("workers/3",),
+            "worker": (_HONEST, _KILLED),
+            "cheat": (_CHEATING,),
         }.items():
             for name in names:
                 self._start(role, name)
 
-    def run(self) -> tuple[Curves, int]:
-        """Also returns the number of keys that were suspended."""
+    def run(self) -> Curves:
         steps = self._args.steps
         self._wait_for("weight_sparsity", steps // 3)
-        self._running.pop("workers/2").kill()
+        self._running.pop(_KILLED).kill()
         self._wait_for("weight_sparsity", steps // 2)
-        pulse_rl.keygen(self._folder / "keys/workers/4.key")
-        self._start("worker", "workers/4")
-        curves = self._wait_for("pass_at_1", steps)
-        standings = read_standings(self._folder / "state/trainer").values()
-        return curves, sum(bool(standing.suspended) for standing in standings)
+        pulse_rl.keygen(self._folder / f"keys/{_ADDED}.key")
+        self._start("worker", _ADDED)
+        return self._wait_for("pass_at_1", steps)
+
+    def standing(self, name: str) -> Standing:
+        key = _core.SigningKey.load(self._folder / f"keys/{name}.key").public_key()
+        return read_standings(self._folder / "state/trainer").get(key, Standing())
 
     def _start(self, role: str, name: str) -> None:
         file, key = str(self._folder / CONFIG), str(self._folder / f"keys/{name}.key")
@@ -119,6 +123,17 @@ class Deployment:
         return curves
 
 
+def workers_figures(label: str, deployment: Deployment, checks: bool) -> Iterator[Figure]:
+    cheat = deployment.standing(_CHEATING)
+    honest = [deployment.standing(name) for name in (_HONEST, _KILLED, _ADDED)]
+    found = int(bool(cheat.suspended))
+    yield Figure(f"{label}: cheats suspended", found, "", at_least=int(checks), at_most=int(checks))
+    yield Figure(f"{label}: the cheat's uploads", cheat.uploads, "", at_least=1)
+    wronged = sum(bool(standing.suspended) for standing in honest)
+    yield Figure(f"{label}: honest workers suspended", wronged, "", at_most=0)
+    yield Figure(f"{label}: the added worker's uploads", honest[-1].uploads, "", at_least=1)
+
+
 def compare(runs: dict[str, list[Curves]], steps: int) -> Iterator[Figure]:
     finals = {name: [one["pass_at_1"][steps] for one in seeds] for name, seeds in runs.items()}
     mean = {name: statistics.fmean(values) for name, values in finals.items()}
@@ -137,12 +152,11 @@ def measure(args: argparse.Namespace, s3: servers.S3Server) -> Iterator[Result]:
     runs: dict[str, list[Curves]] = {ALONE: [], CHECKED: [], UNCHECKED: []}
     for seed in range(args.seeds):
         runs[ALONE].append(train_alone(args, seed))
-        for name, cheats_found in ((CHECKED, 1), (UNCHECKED, 0)):
+        for name, checks in ((CHECKED, True), (UNCHECKED, False)):
             with ExitStack() as stack:
-                curves, suspended = Deployment(args, s3, name == CHECKED, stack).run()
-            runs[name].append(curves)
-            label = f"{name}: keys suspended, seed {seed}"
-            yield Figure(label, suspended, "", at_least=cheats_found, at_most=cheats_found)
+                deployment = Deployment(args, s3, checks, stack)
+                runs[name].append(deployment.run())
+                yield from workers_figures(f"{name}, seed {seed}", deployment, checks)
             yield Raw("curves", runs)
     draw_curves(runs, args.plot)
     yield from compare(runs, args.steps)
@@ -154,7 +168,7 @@ def main() -> int:
     add("--model", default=DEFAULT_MODEL)
     add("--compute", choices=("auto", "bf16", "fp32"), default="auto")
     add("--lr", type=float, default=1e-5)
-    add("--steps", type=positive, default=60, help=f"a multiple of {_EVALUATIONS}")
+    add("--steps", type=positive, default=32, help=f"a multiple of {_EVALUATIONS}")
     add("--prompts", type=positive, default=8, help="in a step")
     add("--rollouts", type=positive, default=8, help="for each prompt")
     add("--seeds", type=positive, default=3)

@@ -79,7 +79,7 @@ class Publisher:
     It keeps one copy of the served weights, and keeps other publishers off the stream.
 
     Args:
-        stream: A folder or s3://bucket/prefix.
+        stream: A folder, or a bucket such as s3://bucket/prefix.
         base: A model that workers already have: "hf://ORG/NAME[@REVISION]", a checkpoint, or
             "STREAM@VERSION" for a fork. A new stream stores its full copies as patches on it.
         key: A file from `keygen`, to sign with.

@@ -74,9 +74,18 @@ class Policy:
             self.adapter.attach(self.working)
             self.trained, self.published = self.adapter, self.working
         self.processor_files = _processor_files(name_or_path, self.stored)
-        self._kept_in_f32 = kept_in_f32(self.stored, "BF16")
+        self._served_in_f32 = _loaded_in_f32(self.stored, self.served_dtype)
         self._round_buffers(self.published)
         self.refresh()
+
+    def publisher_options(self) -> dict[str, Any]:
+        """With these, a stream of `published` has the dtypes that a worker's model has."""
+        casts = self.served_dtype != torch.float32
+        return {
+            "dtype": "auto" if casts else None,
+            "keep_dtype": sorted(self._served_in_f32) if casts else [],
+            "side_files": [self.tokenizer, self.processor_files],
+        }
 
     def gradient_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that a backward pass reaches, with the one that the optimizer moves."""
@@ -130,17 +139,9 @@ class Policy:
     def _round_buffers(self, model: Model) -> None:
         """A publisher casts no buffer, and a worker's model must have the stream's dtypes."""
         saved = model.state_dict().keys()
-        buffers = {
-            name: buffer
-            for name, buffer in model.named_buffers()
-            if name in saved and buffer.dtype == torch.float32 and not self._is_kept_in_f32(name)
-        }
-        if buffers:
-            with torch.device("meta"):  # Only a model's own code says which of them stay FP32.
-                config = deepcopy(model.config)
-                served = AutoModelForCausalLM.from_config(config, dtype=self.served_dtype)
-            for name, buffer in buffers.items():
-                buffer.data = buffer.to(served.get_buffer(name).dtype)
+        for name, buffer in model.named_buffers():
+            if name in saved and buffer.dtype == torch.float32 and name not in self._served_in_f32:
+                buffer.data = buffer.to(self.served_dtype)
 
     def _copy_served(self, count: bool) -> Tensor:
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
@@ -163,10 +164,19 @@ class Policy:
         weight = own_part(self.stored.get_parameter(name))
         if self.adapter is not None and (factors := self.adapter.factors(name)):
             weight = weight + self.shards.own_rows(factors[0]) @ factors[1]
-        return weight if self._is_kept_in_f32(name) else weight.to(self.served_dtype)
+        return weight if name in self._served_in_f32 else weight.to(self.served_dtype)
 
-    def _is_kept_in_f32(self, name: str) -> bool:
-        return self._kept_in_f32 is not None and bool(self._kept_in_f32.search(name))
+
+def _loaded_in_f32(model: Model, dtype: torch.dtype) -> set[str]:
+    """The tensors that stay FP32 if it is loaded in `dtype`. Some are named only in its code."""
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(deepcopy(model.config), dtype=dtype)
+    listed = kept_in_f32(model, "BF16")
+    return {
+        name
+        for name, tensor in empty.state_dict().items()
+        if tensor.dtype == torch.float32 or (listed is not None and listed.search(name))
+    }
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

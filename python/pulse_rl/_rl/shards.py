@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pulse_rl._arrays import is_distributed_tensor
-from pulse_rl._errors import PulseError
+from pulse_rl._errors import InvalidArgumentError, PulseError
 
 
 class Shards:
@@ -63,9 +63,8 @@ class FsdpShards(Shards):
         kinds = model._no_split_modules or ()
         blocks = [
             module
-            for module in model.modules()
-            # FSDP2 needs one dtype in a block, but a router may stay FP32 in a BF16 model.
-            if type(module).__name__ in kinds or _has_own_dtype(module, model.dtype)
+            for name, module in model.named_modules()
+            if _needs_own_block(name, module, model.dtype) or type(module).__name__ in kinds
         ]
         summed_in_f32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)
         for module in (*reversed(blocks), model):
@@ -119,9 +118,20 @@ class FsdpShards(Shards):
         serve_the_others()
 
 
-def _has_own_dtype(module: torch.nn.Module, usual: torch.dtype) -> bool:
-    trained = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
-    return len(trained) == 1 and usual not in trained and not any(module.children())
+def _needs_own_block(name: str, module: torch.nn.Module, usual: torch.dtype) -> bool:
+    """FSDP2 needs one dtype in a block, but a part such as a router may stay FP32 among BF16."""
+
+    def trained_dtypes(recurse: bool) -> set[torch.dtype]:
+        return {one.dtype for one in module.parameters(recurse) if one.requires_grad}
+
+    if trained_dtypes(recurse=False) <= {usual}:
+        return False
+    if len(trained_dtypes(recurse=True)) > 1:
+        raise InvalidArgumentError(
+            f"FSDP2 cannot shard {name}, which holds FP32 beside BF16 parameters; set "
+            'model.weights = "master" and model.compute = "fp32", or train an adapter'
+        )
+    return True
 
 
 def own_part(tensor: Any) -> Tensor:

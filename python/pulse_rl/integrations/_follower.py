@@ -78,7 +78,7 @@ class Follower:
         trust: Files of public keys. If given, only what one of them signed is accepted.
         stream_id: If given, only this stream is accepted.
         accept_new_stream: Start again from a stream that was recreated.
-        seed: A local checkpoint of some version, to start from in place of an anchor.
+        seed: A copy of some version or of the base model, to start from in place of an anchor.
         skip_non_finite: Pass over versions that have NaN or infinite weights.
         in_flight: What a pause does to running requests. "keep" computes them again under the new
             weights, "keep-kv" goes on from their keys and values if the server has no prefix

@@ -8,6 +8,7 @@ import torch
 from torch_processes import run_ranks
 from transformers import Glm4MoeConfig, Qwen3MoeConfig
 
+from pulse_rl import InvalidArgumentError
 from pulse_rl._arrays import is_distributed_tensor
 from pulse_rl._rl.learner import Learner
 from pulse_rl._rl.policy import Policy
@@ -16,7 +17,13 @@ from pulse_rl._rl.settings import GrpoSettings, LoraSettings, ModelSettings, Sam
 from pulse_rl._rl.shards import FsdpShards, Shards
 from pulse_rl._rl.tasks.arithmetic import Arithmetic
 
-from .tiny_policy import SHAPE, TEMPERATURE, save_tiny_policy, varied_batch
+from .tiny_policy import (
+    SHAPE,
+    TEMPERATURE,
+    save_tiny_policy,
+    varied_batch,
+    with_parameters_made_in_fp32,
+)
 
 CPU = torch.device("cpu")
 
@@ -88,6 +95,17 @@ def test_a_router_may_stay_in_fp32_beside_bf16_layers(tmp_path):
     config = Glm4MoeConfig(n_routed_experts=4, num_experts_per_tok=2, **sizes, **layers, **SHAPE)
     for whole, sharded in run_ranks(2, gradient_norms_in_bf16, save_tiny_policy(tmp_path, config)):
         assert sharded == pytest.approx(whole, rel=0.02)
+
+
+def follow_the_advice(_, model):
+    with pytest.raises(InvalidArgumentError, match=r'layers.0.linear_attn.*compute = "fp32"'):
+        make_learner(model, FsdpShards(CPU), "master", "bf16")
+    learner = make_learner(model, FsdpShards(CPU), "master", "fp32")
+    assert learner.step(varied_batch(learner.policy)).grad_norm > 0
+
+
+def test_a_layer_of_two_dtypes_is_refused_at_the_start(tmp_path):
+    run_ranks(2, follow_the_advice, save_tiny_policy(tmp_path, with_parameters_made_in_fp32()))
 
 
 def live_bytes():

@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    OlmoHybridConfig,
+    PreTrainedTokenizerFast,
+)
 
 from pulse_rl._rl.rollouts import Sampler
 from pulse_rl._rl.settings import SamplingSettings
@@ -39,6 +44,12 @@ def tiny_config():
         tie_word_embeddings=True,
         **SHAPE,
     )
+
+
+def with_parameters_made_in_fp32():
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
+    layers = ["linear_attention", "full_attention"]
+    return OlmoHybridConfig(num_attention_heads=2, layer_types=layers, **sizes, **SHAPE)
 
 
 def save_tiny_policy(folder, config=None, seed=0):

@@ -23,8 +23,7 @@ class Streaming:
             Publisher(
                 stream,
                 key=settings.stream.key,
-                dtype=None if settings.model.weights == "fp32" else "auto",
-                side_files=[policy.tokenizer, policy.processor_files],
+                **policy.publisher_options(),
                 skip_in_outage=True,
             )
         )

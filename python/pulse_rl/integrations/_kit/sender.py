@@ -35,7 +35,7 @@ class WeightSender:
     `publish`, and by the first after each `close`.
 
     Args:
-        stream: A folder or s3://bucket/prefix.
+        stream: A folder, or a bucket such as s3://bucket/prefix.
         like: What an iterator's tensors belong to, which gives the version its casts, ties and
             configuration. With a module, they have the module's names, and become what it would
             save. With a transformers configuration or a checkpoint folder they keep their names,

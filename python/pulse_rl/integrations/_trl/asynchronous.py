@@ -23,7 +23,7 @@ class PulseWeightTransfer:
     """To be assigned to `trainer.weight_transfer`. Each server needs a `Follower` of the stream.
 
     Args:
-        stream: A folder or s3://bucket/prefix.
+        stream: A folder, or a bucket such as s3://bucket/prefix.
         trainer: An `AsyncGRPOTrainer`.
         servers: Those to wait for; by default the trainer's `vllm_server_base_url`. Name each one
             that is behind a load balancer, or none.

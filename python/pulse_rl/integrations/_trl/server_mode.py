@@ -45,7 +45,7 @@ def with_pulse(
 
     Args:
         trainer_class: To be made with `use_vllm=True` and `vllm_mode="server"`.
-        stream: A folder or s3://bucket/prefix.
+        stream: A folder, or a bucket such as s3://bucket/prefix.
         servers: Those to wait for; by default the one in the trainer's configuration. Name each one
             that is behind a load balancer.
         options: Those of `pulse_rl.Publisher`.

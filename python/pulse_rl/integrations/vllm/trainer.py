@@ -33,7 +33,7 @@ class PulseInitInfo(TrainerInitInfo):  # type: ignore[misc]
     """For `WeightTransferTrainerFactory.trainer_init`.
 
     Args:
-        stream: A folder or s3://bucket/prefix.
+        stream: A folder, or a bucket such as s3://bucket/prefix.
         servers: The addresses behind the client, at which `prepare` stages each version. By
             default that of an `HTTPVLLMWeightSyncClient`.
         api_key: Their --api-key, if they have one.

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, MiniMaxM2Config
 import pulse_rl
 from pulse_rl import InvalidArgumentError
 
-from ..tiny_policy import SHAPE, save_tiny_policy, tiny_config
+from ..tiny_policy import SHAPE, save_tiny_policy, tiny_config, with_parameters_made_in_fp32
 from .cluster import Cluster, wait_until
 from .test_processes import run_role
 
@@ -74,12 +74,16 @@ def test_an_adapter_is_served_merged_and_resumed(cluster):
         cluster.start("trainer")
 
 
-@pytest.mark.parametrize("changes", [{}, LORA])
-def test_a_model_that_saves_buffers_is_served_as_a_worker_loads_it(cluster, changes):
+def with_saved_buffers():
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
     counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
-    config = MiniMaxM2Config(num_experts_per_tok=2, **sizes, **counts, **SHAPE)
-    model = save_tiny_policy(cluster.folder / "buffers", config)
+    return MiniMaxM2Config(num_experts_per_tok=2, **sizes, **counts, **SHAPE)
+
+
+@pytest.mark.parametrize("changes", [{}, LORA])
+@pytest.mark.parametrize("kind", [with_saved_buffers, with_parameters_made_in_fp32])
+def test_a_model_is_served_in_the_dtypes_that_a_worker_loads(cluster, kind, changes):
+    model = save_tiny_policy(cluster.folder / "other", kind())
     cluster.settings |= changes | {"model.name": str(model), "trainer.eval_every": 0}
     cluster.start(*OTHERS, "trainer", changes={"worker.audit": True})
     assert [line["accepted"] for line in cluster.run_windows(2)] == [16, 16]

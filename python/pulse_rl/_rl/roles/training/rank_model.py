@@ -59,8 +59,7 @@ class RankModel:
             pulse_rl.Publisher(
                 self._config.stream,
                 key=self._key_file,
-                dtype=None if settings.model.weights == "fp32" else "auto",
-                side_files=[policy.tokenizer, policy.processor_files],
+                **policy.publisher_options(),
                 retention=pulse_rl.Retention(versions=settings.windows.keep, anchors=2),
                 collect_garbage=True,
                 skip_in_outage=True,  # So that a role can be stopped while the store is down.
