@@ -29,12 +29,19 @@ log stream
 verify stream
 verify pulled
 pin stream 0 best
+copy stream replica
 unpin stream best
+status stream
+publish 1 stream --key key
+revert stream 0 --key key
+publish 1 based --base 0
+detach based --seed 0
 gc stream
 doctor stream
 analyze 0 1 2
 analyze 0 --lr 3e-6
 plan 0 1 --step-time 50s --bandwidth 400Mbit/s
+plan 0 1 --step-time 50s --bandwidth 400Mbit/s --loco
 bench 0 1 --rounds 1
 """
 
@@ -86,6 +93,13 @@ def pulse_rl_json_facts():
             cluster.start("worker", "validator", "trainer")
             cluster.run_windows(1)
             cluster.run_until(lambda: cluster.events["validator"])
+            for command, *options in (["workers"], ["rollouts", "--all"]):
+                with redirect_stdout(StringIO()) as printed:
+                    assert main([command, str(cluster.config().file), "--json", *options]) == 0
+                lines = list(map(json.loads, printed.getvalue().splitlines()))
+                yield from (
+                    f"pulse-rl {command} --json {key}" for one in lines for key in _keys(one)
+                )
         for role, events in cluster.events.items():
             for event in events:
                 for key in _keys(event):
