@@ -10,13 +10,17 @@ import json
 import logging
 import shutil
 import sys
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 import torch.distributed as dist
 from safetensors.torch import load_file
+
+from pulse_rl.integrations._kit import host_folder
 
 ADAPTER_CONFIG = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}
 
@@ -97,6 +101,39 @@ class Engine:
     def _read(self, folder):
         assert self.paused
         return {n: t for f in Path(folder).glob("*.safetensors") for n, t in load_file(f).items()}
+
+
+def on_another_host(request):
+    return request | {"folder": f"{request['folder']}-far"}
+
+
+def delay_the_other_host(monkeypatch, failure=None):
+    """Its pulls end well after those of the first host, or raise `failure` then."""
+    pull = host_folder._KeptPuller.pull
+
+    def late_pull(puller, request):
+        if request["folder"].endswith("-far"):
+            time.sleep(0.5)
+            if failure is not None:
+                raise failure
+        pull(puller, request)
+
+    monkeypatch.setattr(host_folder._KeptPuller, "pull", late_pull)
+
+
+class PipelinedEngine(Engine):
+    """Its second stage is on another host. That gets each call too, but nobody hears its reply."""
+
+    def pull_weights(self, **body):
+        far = on_another_host(json.loads(body["source_dir"]))
+        with suppress(Exception):
+            self._pull(far["folder"], json.dumps(far), body["target_version"])
+        super().pull_weights(**body)
+
+    def update_weights_from_disk(self, model_path, **options):
+        far = on_another_host({"folder": Path(model_path).parent})["folder"]
+        self.second_stage = self._read(host_folder.checkpoint_in(far))
+        return super().update_weights_from_disk(model_path, **options)
 
 
 def end_hosts(folder):

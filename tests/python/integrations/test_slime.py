@@ -131,6 +131,20 @@ def test_the_schedulers_go_on_during_the_download(framework, args, weights, monk
     assert "Traceback" not in caplog.text
 
 
+def test_a_later_pipeline_stage_does_not_reload_the_last_version(args, weights, monkeypatch):
+    updater = start_actor("slime", args, weights)
+    connect(updater, [engine := fake_slime.PipelinedEngine("pulse_rl.integrations.slime.pull")])
+    updater.update_weights()
+    fake_slime.delay_the_other_host(monkeypatch)
+    nudge(weights)
+    updater.update_weights()
+    assert same_bits(engine.second_stage, weights)
+    fake_slime.delay_the_other_host(monkeypatch, OSError("the disk is full"))
+    with pytest.raises(SystemExit, match="the disk is full"):
+        updater.update_weights()
+    assert engine.label == "1"
+
+
 def test_another_rank_takes_over_from_one_that_has_died(args, weights, tmp_path):
     folder = tmp_path / "host"
     folder.mkdir()

@@ -17,15 +17,16 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch_processes import run_ranks
 
 import pulse_rl
-from pulse_rl.integrations._servers import Client
+from pulse_rl.integrations._servers import Client, EngineError
 from pulse_rl.integrations.vllm import pulse_call
+from pulse_rl.integrations.vllm._adapter_sync import AdapterSync
 
 from .bases import base_options, holds_no_copy
-from .fake_slime import add_modules, end_hosts
+from .fake_slime import add_modules, delay_the_other_host, end_hosts, on_another_host
 from .mock_engines import MockVllm
 from .policy import random_weights, same_bits, save_checkpoint
 from .real_engines import engine_environment
@@ -420,6 +421,33 @@ def test_skyrls_adapter_reaches_the_servers_hosts_as_it_was_saved(
         asyncio.run(client.load_lora_adapter("other", str(saved / "other")))
     experiment._weight_sync_engine.shutdown()
     end_hosts(hosts)
+
+
+def test_an_adapter_is_not_loaded_before_every_replica_has_it(
+    server, stream, tmp_path, monkeypatch
+):
+    def on_two_hosts(call, request):
+        """vLLM passes on the first replica's answer, or an exception of either."""
+        pulse_call(None, call, json.dumps(on_another_host(json.loads(request))))
+        return pulse_call(None, call, request)
+
+    server.worker_pulse_call = on_two_hosts
+    (saved := tmp_path / "saved").mkdir()
+    (saved / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4}')
+    adapter = {f"model.layers.0.q_proj.lora_{part}.weight": torch.randn(4, 128) for part in "AB"}
+    sync = AdapterSync(str(stream), str(saved), [server.url], {}, {})
+    delay_the_other_host(monkeypatch)
+    for _ in range(2):
+        nudge(adapter)
+        save_file(adapter, saved / "adapter_model.safetensors")
+        near = Path(sync.deliver(str(saved)))
+    far = Path(on_another_host({"folder": near.parent})["folder"], near.name)
+    assert same_bits(load_file(far / "adapter_model.safetensors"), adapter)
+    delay_the_other_host(monkeypatch, OSError("the disk is full"))
+    with pytest.raises(EngineError, match="the disk is full"):
+        sync.deliver(str(saved))
+    sync.close()
+    end_hosts(tmp_path)
 
 
 def test_skyrl_settings_that_it_cannot_serve_are_named(frameworks, server, stream):

@@ -45,8 +45,28 @@ def request_for(
     }
 
 
+def last_look(request: Mapping[str, Any]) -> dict[str, Any]:
+    """To be sent once the engines say that they have the version. An engine answers for only some
+    of its ranks, and any other would go on to load what its folder had before. So at this look each
+    rank waits for its host, and must make a failure known.
+    """
+    return {**request, "is_last_look": True}
+
+
+def is_last_look(request: Mapping[str, Any]) -> bool:
+    return "is_last_look" in request
+
+
 def has_pulled(request: Mapping[str, Any]) -> bool:
-    """Starts the pull unless it has begun, and returns at once. Raises why it failed, if it has."""
+    """Starts the pull unless it has begun, and returns at once, except at the last look. Raises why
+    it failed, if it has.
+    """
+    while not (is_done := _look(request)) and is_last_look(request):
+        time.sleep(_POLL_SECONDS)
+    return is_done
+
+
+def _look(request: Mapping[str, Any]) -> bool:
     folder = Path(request["folder"])
     outcome = _read(folder / _OUTCOME)
     if outcome.get("number") == request["number"]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from pulse_rl import _core
 from pulse_rl._errors import UnavailableError
-from pulse_rl.integrations._kit.host_folder import has_pulled
+from pulse_rl.integrations._kit.host_folder import has_pulled, is_last_look
 
 PENDING = "PULSE is still pulling this version"
 
@@ -33,7 +33,16 @@ def route_body(request: Mapping[str, Any]) -> dict[str, Any]:
 def pull(source: str, sync_number: int) -> None:
     """For --sglang-custom-pull-weights-pre-read-hook."""
     request = json.loads(source)
-    if not has_pulled(request):
+    try:
+        is_done = has_pulled(request)
+    except Exception as error:
+        if is_last_look(request):
+            # A later pipeline stage cannot reply, and would go on to reload the old weights.
+            raise SystemExit(
+                f"PULSE could not pull version {request['version']}: {error}"
+            ) from error
+        raise
+    if not is_done:
         for handler in logging.getLogger().handlers:
             handler.addFilter(_is_not_pending)
         raise UnavailableError(PENDING)

@@ -15,7 +15,12 @@ import torch.distributed as dist
 from pulse_rl._errors import InvalidArgumentError, UnsupportedError
 from pulse_rl._model.side_files import Files
 from pulse_rl._records import VersionInfo
-from pulse_rl.integrations._kit.host_folder import checkpoint_in, poll_pauses, request_for
+from pulse_rl.integrations._kit.host_folder import (
+    checkpoint_in,
+    last_look,
+    poll_pauses,
+    request_for,
+)
 from pulse_rl.integrations._kit.options import absolute_stream, refuse_skipping
 from pulse_rl.integrations._kit.sender import WeightSender
 from pulse_rl.integrations._servers import EngineError
@@ -137,8 +142,10 @@ class WeightSync:
     def _deliver(
         self, info: VersionInfo, engines: Sequence[Any], reload: Callable[[str], None]
     ) -> dict[str, float]:
+        request = request_for(self._stream, info, self._folder, self._reader)
         try:
-            _pull(engines, route_body(request_for(self._stream, info, self._folder, self._reader)))
+            _pull(engines, route_body(request))
+            _pull(engines, route_body(last_look(request)))
         except Exception as error:
             raise EngineError(
                 f"an engine could not pull version {info.version}; was it started with PULSE's "
@@ -150,7 +157,7 @@ class WeightSync:
 
 
 def _pull(engines: Sequence[Any], body: Mapping[str, Any]) -> None:
-    """Returns once every host has the version. The engines go on generating meanwhile."""
+    """Returns once every engine says that it has the version. They go on generating meanwhile."""
     for pause in poll_pauses():
         calls = [(each, each._make_request.remote("pull_weights", body)) for each in engines]
         if not (engines := [engine for engine, call in calls if _is_pending(call)]):

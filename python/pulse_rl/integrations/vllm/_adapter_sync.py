@@ -9,6 +9,8 @@ from pulse_rl._errors import LocalIOError, PulseError, UnsupportedError, error_c
 from pulse_rl.integrations._kit.host_folder import (
     checkpoint_in,
     has_pulled,
+    is_last_look,
+    last_look,
     poll_pauses,
     request_for,
 )
@@ -24,6 +26,8 @@ def pull_status(request: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return {"staging": not has_pulled(request), "error": None}
     except (PulseError, OSError) as error:
+        if is_last_look(request):
+            raise  # vLLM passes on the answers of the first replica only.
         code = error.code if isinstance(error, PulseError) else LocalIOError.code
         return {"error": {"code": code, "message": str(error)}}
 
@@ -74,6 +78,8 @@ class AdapterSync:
         servers, pauses = self._servers, poll_pauses()
         while servers := [server for server in servers if _is_pulling(server, request)]:
             time.sleep(next(pauses))
+        for server in self._servers:
+            without_failure(server.call_ranks("pull", last_look(request)))
         self._seconds = time.monotonic() - began
         return str(checkpoint_in(folder))
 
