@@ -215,6 +215,17 @@ def test_a_rollout_func_that_fails_by_itself_is_not_called_again(trainer_for, fo
     assert calls == [1]
 
 
+def test_a_rollout_func_is_not_called_again_once_a_server_was_given_up_on(
+    trainer_for, engine, follower
+):
+    def as_through_trls_client(prompts, trainer):
+        engine.instance += "-another"
+        raise pulse_rl.TimedOutError("there is no rollout")
+
+    with pytest.raises(pulse_rl.TimedOutError, match="no rollout"):
+        trainer_for(rollout_func=as_through_trls_client).train()
+
+
 def test_a_rollout_func_needs_servers_that_can_be_checked(trainer_for, engine, follower):
     def as_behind_a_load_balancer(prompts, trainer):
         engine.instance += "-another"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 
-from pulse_rl._errors import InvalidArgumentError
+from pulse_rl._errors import InvalidArgumentError, TimedOutError
 from pulse_rl.integrations._kit.serving import wait_until_served
 from pulse_rl.integrations._servers import Client, EngineError, VllmServer
 
@@ -58,6 +58,8 @@ class CheckedRolloutFunc:
                 continue
             try:
                 output, failure = self._function(prompts, trainer), None
+            except TimedOutError:
+                raise  # TRL's client has waited already, and other ranks may be in its broadcast.
             except Exception as error:
                 if self._look() == before:
                     raise
