@@ -69,15 +69,20 @@ def _address(source: Source) -> str:
     """
     identity = [
         _core.version(),
-        [each if "://" in each else os.path.realpath(each) for each in locations(source.stream)],
+        [_resolved(each) for each in locations(source.stream)],
         sorted(Path(file).read_bytes().hex() for file in key_files(source.trust)),
         source.stream_id,
         source.accept_new_stream,
         source.mirror and os.path.realpath(source.mirror),
+        source.seed and _resolved(source.seed),  # It may be the only copy of the stream's base.
         sorted(item for item in os.environ.items() if item[0].startswith(_STORE_VARIABLES)),
     ]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     return f"\0pulse-host-{os.geteuid()}-{digest[:32]}"
+
+
+def _resolved(location: str) -> str:
+    return location if "://" in location else os.path.realpath(location)
 
 
 def _try_to_listen(listener: socket.socket, address: str) -> bool:
