@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 from benchmarks.codecs.results import ALL_CORES, AVX2, LABELS, ONE_THREAD, PEERS, Kind, Section
 from benchmarks.common.measuring import MB
@@ -289,6 +290,24 @@ def _(saved: Saved) -> Rows:
 def _(saved: Saved) -> Rows:
     yield ["A group under the model", "Under its 8-bit rounding"]
     yield [saved.cell(f"{name} replay of a group") for name in ("plain", "rounded")]
+
+
+@table("deployment", "roles-deployment")
+def _(saved: Saved) -> Rows:
+    yield ["Run", "pass@1 at the start", "At the end", "Each seed", "Weights unchanged", "Patch"]
+    for name, seeds in saved.results["curves"]["value"].items():
+        first, last = ([[*one["pass_at_1"].values()][at] for one in seeds] for at in (0, -1))
+        unchanged, patch = (
+            fmean(value for one in seeds for value in one[key].values())
+            for key in ("weight_sparsity", "patch_bytes")
+        )
+        yield [
+            name,
+            *(f"{fmean(values):.2f}" for values in (first, last)),
+            ", ".join(f"{value:.2f}" for value in last),
+            f"{unchanged:.1%}",
+            shown(patch / MB, "MB"),
+        ]
 
 
 @table("worker speed", "roles-engine")
