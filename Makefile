@@ -157,8 +157,8 @@ FLOOR_TESTS = $(addprefix tests/python/,test_connecting.py test_golden.py test_l
   test_modules.py test_patch_calls.py test_sharded.py test_transformers_models.py same_model \
   integrations/test_async_grpo.py integrations/test_trainer_callback.py \
   loco/test_calls.py loco/test_replicas.py rl/test_decoding.py rl/test_learner.py rl/test_proof.py)
-# This test itself uses a property that a later release added to DeviceMesh.
-NEED_LATER_RELEASES = test_offloaded_shards
+# The first itself uses a later property of DeviceMesh. The second calls a model under FSDP2 on a CPU.
+NEED_LATER_RELEASES = test_offloaded_shards or (gives_the_trainers_logits and fsdp2)
 floors:
 	@scripts/install_system.sh build python test
 	@scripts/install_s3_server.sh
