@@ -122,7 +122,7 @@ NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_sparsity_counts_the_served_weights_that_did_not_change(
     model_folder, weights, compute, device, least, most
 ):
-    learner = make_learner(model_folder, weights, compute, device, lr=1e-5)
+    learner = make_learner(model_folder, weights, compute, device)
     groups = varied_batch(learner.policy)
     for _ in range(3):
         before = served(learner.policy)
