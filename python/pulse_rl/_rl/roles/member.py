@@ -1,8 +1,8 @@
 """What workers and validators share: a key, the task, and the trainer's windows and weights."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -57,7 +57,7 @@ class Member:
         self._skips_versions = role == "worker" and not config.settings.worker.audit
         self._rules: Rules | None = None
         self._copy: PolicyCopy | None = None
-        self._is_in_first_load = False
+        self._is_in_first_use = False
         _logger.info("%s is watching %s", short_key(self.name), config.bucket)
 
     def retries(self, wait: Callable[[float], None]) -> Retries:
@@ -67,9 +67,16 @@ class Member:
             if isinstance(error, EngineError):
                 return True
             has_worked = self.bucket.has_worked and self.feed.newest is not None
-            return follower_retries(error, has_worked and not self._is_in_first_load)
+            return follower_retries(error, has_worked and not self._is_in_first_use)
 
         return Retries(self._config.settings.poll, should_retry, wait, self.bucket.warn)
+
+    @contextmanager
+    def first_use(self) -> Iterator[None]:
+        """Until such a block succeeds, a refusal is a wrong set-up, which `retries` raises."""
+        self._is_in_first_use = True
+        yield
+        self._is_in_first_use = False
 
     def sampler(self, window: Window) -> Sampler:
         """With that window's weights and rules. The next call may change its weights."""
@@ -79,9 +86,8 @@ class Member:
             self._rules = rules
         wanted = [window] if self._skips_versions else list(self.feed.open.values())
         if self._copy is None:
-            self._is_in_first_load = True
-            self._copy = self._load(wanted[0], window)
-            self._is_in_first_load = False
+            with self.first_use():
+                self._copy = self._load(wanted[0], window)
             self._stack.callback(self._copy.close)
         for loaded in self._copy.load_through(wanted, window):
             self._on_version(loaded, self._copy)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from pulse_rl._errors import PulseError
@@ -36,6 +36,7 @@ class Worker:
         tolerances, pooled = config.settings.tolerances, config.settings.suspension.pooled
         self._vllm = None if vllm is None else VllmSampler(vllm, tolerances, pooled)
         self._follower: Follower | None = None
+        self._server_has_worked = False
         self.member = Member("worker", config, key_file, stack, self._report_version)
         self._bucket, self._feed = self.member.bucket, self.member.feed
         self._retries = self.member.retries(self._bucket.pause)
@@ -56,8 +57,11 @@ class Worker:
         sampler = self.member.sampler(window)
         if self._vllm is None:
             return sample_with_proofs(sampler, assignments)
-        self._update_server(self._vllm.url, window)
-        return self._vllm.sample(sampler, assignments, window.version)
+        with nullcontext() if self._server_has_worked else self.member.first_use():
+            self._update_server(self._vllm.url, window)
+            groups = self._vllm.sample(sampler, assignments, window.version)
+        self._server_has_worked = True
+        return groups
 
     def _update_server(self, url: str, window: Window) -> None:
         if self._follower is None:

@@ -4,11 +4,13 @@ import socket
 
 import numpy as np
 import pytest
+from integrations.mock_engines import MockVllm
 
-from pulse_rl import InvalidArgumentError
+from pulse_rl import DeniedError, InvalidArgumentError
 from pulse_rl._draws import rollout_seed
 from pulse_rl._rl.roles.uploads import pack, sample_with_proofs
 from pulse_rl._rl.roles.vllm_sampler import VllmSampler
+from pulse_rl._rl.roles.worker import Worker
 from pulse_rl._rl.tolerances import Tolerances
 
 
@@ -95,3 +97,27 @@ def test_a_worker_waits_for_its_server(cluster, caplog, monkeypatch):
         cluster.start("trainer")
         assert not worker.work() and not worker.work()
     assert url in caplog.text and cluster.bucket().keys("workers/") == []
+
+
+def test_a_wrong_api_key_stops_the_worker(cluster, monkeypatch):
+    monkeypatch.setenv("PULSE_SERVER_API_KEY", "wrong")
+    with MockVllm() as server:
+        server.keys["api_key"] = "right"
+        worker = cluster.start("worker", vllm=server.url)
+        cluster.start("trainer")
+        with pytest.raises(DeniedError, match="check the API key"):
+            worker.work()
+
+
+def test_a_refusal_by_a_server_that_has_worked_is_waited_out(cluster, caplog, monkeypatch):
+    def refuse(*_):
+        raise DeniedError("a proxy answered 403")
+
+    monkeypatch.setattr(Worker, "_update_server", lambda *_: None)
+    monkeypatch.setattr(VllmSampler, "sample", lambda _, *job: sample_with_proofs(*job[:2]))
+    with MockVllm() as server:
+        worker = cluster.start("worker", vllm=server.url)
+        cluster.start("trainer", "validator")
+        assert worker.work()
+        monkeypatch.setattr(Worker, "_update_server", refuse)
+        cluster.run_until(lambda: "a proxy answered 403" in caplog.text)
