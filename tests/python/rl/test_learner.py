@@ -122,7 +122,8 @@ NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_sparsity_counts_the_served_weights_that_did_not_change(
     model_folder, weights, compute, device, least, most
 ):
-    learner = make_learner(model_folder, weights, compute, device)
+    # This rate also suits the wider random weights that transformers 5.8 gives the tiny model.
+    learner = make_learner(model_folder, weights, compute, device, lr=5e-6)
     groups = varied_batch(learner.policy)
     for _ in range(3):
         before = served(learner.policy)
