@@ -133,6 +133,9 @@ def launch(base, monkeypatch):
     """Runs SkyRL's own `main`, up to the experiment's `run`, whose experiment it returns."""
     ran = []
     monkeypatch.setattr("skyrl.train.utils.utils.initialize_ray", lambda cfg: None)
+    # As at a real launch. Otherwise SkyRL asks an actor that dies with an earlier test's workers.
+    not_started = SimpleNamespace(is_initialized=lambda: False)
+    monkeypatch.setattr("skyrl.backends.skyrl_train.utils.ppo_utils.ray", not_started)
     monkeypatch.setattr(main_base.BasePPOExp, "__init__", lambda e, cfg: setattr(e, "cfg", cfg))
     monkeypatch.setattr(main_base.BasePPOExp, "run", lambda experiment: ran.append(experiment))
     here = SimpleNamespace(
