@@ -1,6 +1,7 @@
 """A stream of LoRA adapters."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -65,6 +66,9 @@ def real_vllm_with_lora(tmp_path_factory):
     """It has room for one adapter, so using another evicts it."""
     options = ["--enable-lora", "--max-lora-rank", "8"]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    if "VLLM_RELOAD_MODE" in os.environ:
+        # The plugin needs "direct" on vLLM 0.34, which refuses that with LoRA. This is its default.
+        variables["VLLM_RELOAD_MODE"] = "layerwise"
     with RealVllm(tmp_path_factory.mktemp("lora"), *options, variables=variables) as engine:
         yield engine
 
